@@ -1,0 +1,1 @@
+"""From scores to probabilities. Tensors in, tensors out."""

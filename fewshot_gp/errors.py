@@ -1,0 +1,50 @@
+"""The error that commands print without a traceback, and helpers for its wording."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class FewShotError(ValueError):
+    """A problem that the user can fix. The message names the cause and says what to do."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that proposes the closest of `known`, with a leading space; empty if none is close."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
+    """`table[name]`, or an error that lists the choices."""
+    if name not in table:
+        raise FewShotError(f"Unknown {kind} '{name}'.{suggestion(name, table)} The choices are: {', '.join(table)}.")
+    return table[name]
+
+
+def listing(items: Sequence[object], limit: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(str(item) for item in items[:limit]) + more
+
+
+def brief(error: BaseException, limit: int = 240) -> str:
+    """Another library's error on one line, to quote as a cause."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "…"
+
+
+def require_at_least(minimum: float, section: str, **values: float) -> None:
+    """Refuse settings below `minimum`, naming them as `section.key`."""
+    for key, value in values.items():
+        if not value >= minimum:
+            raise FewShotError(f"{section}.{key} must be at least {minimum}, but it is {value}.")
+
+
+def require_positive(section: str, **values: float) -> None:
+    """Refuse settings that are not finite and above zero, naming them as `section.key`."""
+    for key, value in values.items():
+        if not 0 < value < float("inf"):
+            raise FewShotError(f"{section}.{key} must be a number above 0, but it is {value}.")

@@ -1,0 +1,81 @@
+"""Atomic writes, content digests, and versioned JSON."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fewshot_gp.errors import FewShotError, brief
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, and rename it to `target` if the block succeeds.
+
+    Readers see the whole result or nothing, and parallel writers never share a scratch path.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        if scratch.is_file():
+            with scratch.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        scratch.replace(target)
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise FewShotError(f"{path} has an unsupported text encoding. Save it as UTF-8.") from error
+    except json.JSONDecodeError as error:
+        raise FewShotError(f"{path} is not valid JSON: {brief(error)}") from error
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON object of ours, and refuse one whose `format_version` is above `newest`."""
+    content = read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise FewShotError(f"{path} has no format_version, so fewshot_gp did not write it.")
+    if content["format_version"] > newest:
+        raise FewShotError(
+            f"{path} has format version {content['format_version']}, and this fewshot_gp reads up to {newest}. "
+            "Upgrade fewshot_gp."
+        )
+    return content
+
+
+def file_digest(path: Path) -> bytes:
+    """The SHA-256 of a file's content."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
+
+
+def value_digest(value: Any) -> str:
+    """The SHA-256, in hexadecimal, of anything that JSON can hold. The order of keys does not matter."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

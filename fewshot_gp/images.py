@@ -1,0 +1,65 @@
+"""Reading one image, and the pixel format of a network that is trained here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from fewshot_gp.errors import FewShotError, brief
+
+# Part of every cache key. Raise it when the same file starts to give other pixels.
+READER_VERSION = 1
+
+
+def read_image(path: Path) -> Image.Image:
+    """The file as an upright RGB image."""
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise FewShotError(f"Cannot read the image {path} ({brief(error)}). Replace or remove it.") from error
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How an image becomes a network's input.
+
+    Attributes:
+        size: The side of the square that the network sees.
+        margin: Images are resized to `margin · size`, which leaves room to crop.
+        ink: Whether images are drawings: one grey channel, with ink as 1 and paper as 0.
+    """
+
+    size: int
+    margin: float = 1.15
+    ink: bool = False
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.ink else 3
+
+    @property
+    def stored_size(self) -> int:
+        return int(self.size * self.margin)
+
+    def decode(self, path: Path) -> np.ndarray:
+        """The file as uint8 [stored_size, stored_size, channels]."""
+        image = read_image(path)
+        if self.ink:
+            image = ImageOps.invert(image.convert("L"))
+        side = self.stored_size
+        return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)).reshape(side, side, self.channels)
+
+    def centre_crop(self, images: Tensor) -> Tensor:
+        """uint8 [N, stored_size, stored_size, channels] to pixels in [0, 1], [N, channels, size, size]."""
+        start = (self.stored_size - self.size) // 2
+        window = slice(start, start + self.size)
+        return to_pixels(images[:, window, window])
+
+
+def to_pixels(images: Tensor) -> Tensor:
+    """uint8 [N, H, W, channels] to float32 in [0, 1], [N, channels, H, W]."""
+    return images.permute(0, 3, 1, 2).to(torch.float32) / 255
