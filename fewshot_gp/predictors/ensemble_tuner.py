@@ -1,0 +1,72 @@
+"""Tuning the GP ensemble's default recipe."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from fewshot_gp.gp.ensemble.folds import make_folds
+from fewshot_gp.gp.ensemble.objective import SCALARS, HeldOutLoss, decode
+from fewshot_gp.gp.ensemble.one_shot import one_shot_rule
+from fewshot_gp.gp.examples import Examples
+from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
+from fewshot_gp.predictors.tuner import Tuner
+
+log = logging.getLogger(__name__)
+
+# In nats a held-out row.
+_TOLERANCE = 1e-4
+
+
+class EnsembleTuner(Tuner):
+    """L-BFGS on the folds' summed, class-balanced cross-entropy plus `½‖t‖²`. A step is one iteration."""
+
+    def __init__(self, train: Examples, steps: int) -> None:
+        super().__init__()
+        self.train_set = train
+        encoded = train.features.encoded
+        self.point = nn.Parameter(encoded[0].new_zeros(SCALARS + len(encoded)))
+        self.losses = [HeldOutLoss(train, fold) for fold in make_folds(train.labels, train.classes)]
+        self.evidence = max(1.0, sum(float(loss.weights.sum()) for loss in self.losses))
+        self.steps = steps if self.losses else 1
+        self._evaluated: dict[tuple[float, ...], tuple[Tensor, Tensor]] = {}
+        self._small_steps = 0
+
+    def make_optimizer(self) -> Optimizer:
+        return LBFGS([self.point], max_iter=1, max_eval=8, line_search_fn="strong_wolfe")
+
+    def step(self, optimizer: Optimizer) -> dict[str, float]:
+        before = self._evaluate()
+        optimizer.step(self._evaluate)
+        after = self._evaluate()
+        self._small_steps = self._small_steps + 1 if before - after < _TOLERANCE else 0
+        self.converged = self._small_steps >= 2
+        return {"loss": after} if self.losses else {}
+
+    def _evaluate(self) -> float:
+        """The objective a held-out row, with its gradient left in `point.grad`."""
+        # Each step of L-BFGS starts by asking again for the point that its last line search ended on.
+        key = tuple(self.point.tolist())
+        if key not in self._evaluated:
+            value, gradient = self.point.detach().square().sum() / 2, self.point.detach().clone()
+            with torch.enable_grad(), torch.autocast(self.point.device.type, enabled=False):
+                for held_out_loss in self.losses:  # One fold's graph at a time, to bound memory.
+                    loss = held_out_loss(*decode(self.point))
+                    gradient += torch.autograd.grad(loss, self.point)[0]
+                    value += loss.detach()
+            self._evaluated[key] = value / self.evidence, gradient / self.evidence
+        value, gradient = self._evaluated[key]
+        self.point.grad = gradient.clone()
+        return float(value)
+
+    def predictor(self) -> GPEnsemblePredictor:
+        hyper, link = decode(self.point.detach().to(self.train_set.labels.device))
+        if self.losses:
+            return GPEnsemblePredictor(self.train_set, hyper, {"power": float(link.power), "width": float(link.width)})
+        log.warning(
+            "With one image a class, none can be held out. Probabilities are calibrated by the one-shot rule, "
+            "from the gaps between wrong classes, and are less reliable than with two or more."
+        )
+        hyper, temperature = one_shot_rule(self.train_set, hyper)
+        return GPEnsemblePredictor(self.train_set, hyper, {"temperature": temperature})

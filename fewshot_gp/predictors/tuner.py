@@ -1,0 +1,40 @@
+"""Fitting on frozen features, one step at a time."""
+
+from abc import ABC, abstractmethod
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fewshot_gp.predictors.base import FeaturePredictor
+
+
+class Tuner(nn.Module, ABC):
+    """Holds the parameters being tuned. A Lightning module and a plain loop drive the same steps.
+
+    Attributes:
+        steps: The most steps that it takes; at least 1.
+        converged: Set once further steps would change nothing that matters.
+    """
+
+    steps: int
+    converged: bool = False
+
+    @abstractmethod
+    def make_optimizer(self) -> Optimizer: ...
+
+    @abstractmethod
+    def step(self, optimizer: Optimizer) -> dict[str, float]:
+        """Take one step, with one call of `optimizer.step`. Returns values to log."""
+
+    @abstractmethod
+    def predictor(self) -> FeaturePredictor:
+        """The calibrated model at the current parameters."""
+
+    def fit(self) -> FeaturePredictor:
+        """Take all the steps."""
+        optimizer = self.make_optimizer()
+        for _ in range(self.steps):
+            self.step(optimizer)
+            if self.converged:
+                break
+        return self.predictor()
