@@ -1,0 +1,1 @@
+"""Data sets, splits, episodes, caches and DataModules."""

@@ -1,0 +1,101 @@
+"""Running a frozen encoder over files and prompts, through the cache."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fewshot_gp.data.feature_cache import FeatureCache
+from fewshot_gp.encoders.frozen import FrozenEncoder
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.files import file_digest, value_digest
+from fewshot_gp.gp.kernels import unit
+from fewshot_gp.images import READER_VERSION, read_image
+from fewshot_gp.progress import progress
+
+Item = TypeVar("Item")
+
+_SHARD_ROWS = 1024
+
+
+def digest_files(paths: Sequence[Path], workers: int) -> list[bytes]:
+    """Each file's SHA-256. Caches go by content, so a moved file is still known and an edited one is not."""
+    chunks = [paths[start : start + 256] for start in range(0, len(paths), 256)]
+    digests: list[bytes] = []
+    with ThreadPoolExecutor(workers) as pool, progress("Checking files", "image", total=len(paths)) as bar:
+        for chunk in pool.map(lambda chunk: [file_digest(path) for path in chunk], chunks):
+            digests += chunk
+            bar.update(len(chunk))
+    return digests
+
+
+class CachedEncoder:
+    """Encodes whatever the cache lacks, in float32.
+
+    Attributes:
+        encoded: How many images and sentences have gone through the network.
+    """
+
+    def __init__(
+        self, name: str, encoder: FrozenEncoder, cache_dir: Path, device: torch.device, batch_size: int, workers: int
+    ) -> None:
+        self.name, self.encoder, self.cache_dir = name, encoder, cache_dir
+        self.device, self.batch_size, self.workers = device, batch_size, workers
+        self.encoded = 0
+
+    def images(self, paths: Sequence[Path], digests: Sequence[bytes]) -> Tensor:
+        """The features of N files, [N, D]."""
+        with ThreadPoolExecutor(self.workers) as pool:
+
+            def encode(batch: Sequence[Path]) -> Tensor:
+                pixels = list(pool.map(lambda path: self.encoder.preprocess(read_image(path)), batch))
+                return self.encoder.image_features(torch.stack(pixels).to(self.device))
+
+            return self._through_cache("image", paths, digests, encode)
+
+    def class_embeddings(self, prompts: Sequence[Sequence[str]]) -> Tensor:
+        """For each class, the unit mean of the unit embeddings of its prompts, [C, D]."""
+        if self.encoder.text_features is None:
+            raise FewShotError(f"{self.name} has no text tower, so it cannot classify by prompts.")
+        sentences = [sentence for group in prompts for sentence in group]
+        keys = [hashlib.sha256(sentence.encode()).digest() for sentence in sentences]
+        embeddings = unit(self._through_cache("prompt", sentences, keys, self.encoder.text_features))
+        return unit(torch.stack([group.mean(0) for group in embeddings.split([len(group) for group in prompts])]))
+
+    def _through_cache(
+        self, kind: str, items: Sequence[Item], keys: Sequence[bytes], encode: Callable[[Sequence[Item]], Tensor]
+    ) -> Tensor:
+        cache = FeatureCache(self.cache_dir, value_digest([self.encoder.fingerprint, kind, READER_VERSION]))
+        rows = cache.get(keys)
+        missing = {key: item for key, item in zip(keys, items, strict=True) if key not in rows}
+        if missing:
+            self.encoder.network.to(self.device)
+        todo = list(missing)
+        with progress(f"Encoding with {self.name}", kind, total=len(todo)) as bar:
+            for shard in _chunks(todo, _SHARD_ROWS):
+                parts = []
+                for batch in _chunks(shard, self.batch_size):
+                    parts.append(self._encode([missing[key] for key in batch], encode))
+                    bar.update(len(batch))
+                features = torch.cat(parts)
+                cache.put(shard, features)
+                rows.update(zip(shard, features, strict=True))
+        return torch.stack([rows[key] for key in keys])
+
+    @torch.no_grad()
+    def _encode(self, batch: list[Item], encode: Callable[[Sequence[Item]], Tensor]) -> Tensor:
+        # Rounding depends on a batch's size. Filling the last batch keeps a row the same whatever else was cached.
+        features = encode(batch + batch[-1:] * (self.batch_size - len(batch)))[: len(batch)].float().cpu()
+        if not (finite := features.isfinite().all(-1)).all():
+            culprit = batch[int(finite.int().argmin())]
+            raise FewShotError(f"{self.name} gave non-finite features for {culprit}. Its weights may be damaged.")
+        self.encoded += len(batch)
+        return features
+
+
+def _chunks(keys: list[bytes], size: int) -> list[list[bytes]]:
+    return [keys[start : start + size] for start in range(0, len(keys), size)]

@@ -1,0 +1,1 @@
+"""Metrics, and the callback that feeds them every method's predictions."""

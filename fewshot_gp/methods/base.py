@@ -1,0 +1,45 @@
+"""What a run needs from any method."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from pytorch_lightning import LightningModule
+
+from fewshot_gp.data.base import FewShotData
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.predictors.saved import SavedModel
+
+CHECKPOINT_VERSION = 1
+
+
+class Method(LightningModule, ABC):
+    """Subclass `FrozenFeatureMethod` or `EpisodicMethod`, not this. A method's `__init__` is its `model.*` keys."""
+
+    name: ClassVar[str]
+    """In configs and saved models. It never changes."""
+
+    data_class: ClassVar[type[FewShotData]]
+    """Its `__init__` is the `data.*` keys."""
+
+    trainer_defaults: ClassVar[dict[str, Any]] = {}
+
+    monitor: ClassVar[str | None] = None
+    """The logged value whose largest picks the checkpoint. With None, the last step's parameters are kept."""
+
+    resumable: ClassVar[bool] = True
+    """Whether an interrupted fit carries on from its checkpoint, or starts again."""
+
+    @abstractmethod
+    def calibrated_model(self) -> SavedModel:
+        """After `fit`: the model to save, calibrated on held-out data."""
+
+    @abstractmethod
+    def adopt(self, model: SavedModel) -> None:
+        """Use `model` in `test`."""
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["fewshot_gp_format_version"] = CHECKPOINT_VERSION
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint["fewshot_gp_format_version"] > CHECKPOINT_VERSION:
+            raise FewShotError("This checkpoint was written by a newer fewshot_gp. Upgrade fewshot_gp.")

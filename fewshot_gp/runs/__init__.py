@@ -1,0 +1,1 @@
+"""A run: its command line, its folder and its life cycle."""

@@ -1,0 +1,89 @@
+"""Callbacks that every run has."""
+
+import time
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint, ProgressBar
+
+from fewshot_gp.progress import progress
+from fewshot_gp.runs.folder import RunFolder
+
+_CHECKPOINT_STEPS = 100
+
+
+def checkpointing(folder: RunFolder, monitor: str | None) -> list[Callback]:
+    """`last.ckpt` every 100 steps, and `best.ckpt` whenever validation improves on `monitor`."""
+    shared: dict[str, Any] = {"dirpath": folder.checkpoints, "enable_version_counter": False}
+    callbacks: list[Callback] = [ModelCheckpoint(filename="last", every_n_train_steps=_CHECKPOINT_STEPS, **shared)]
+    if monitor is not None:
+        best = ModelCheckpoint(filename="best", monitor=monitor, mode="max", save_on_train_epoch_end=False, **shared)
+        callbacks += [best, ValidateLastStep()]
+    return callbacks
+
+
+class ValidateLastStep(Callback):
+    """Lightning validates on a schedule, and would leave the steps since the last validation unseen."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
+            trainer.should_stop = True
+            trainer.check_val_every_n_epoch = 1
+
+
+class Stopwatch(Callback):
+    """Seconds spent fitting, over all the legs of a resumed run."""
+
+    def __init__(self) -> None:
+        self.earlier = 0.0
+        self.start()
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier + time.perf_counter() - self._started
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.earlier = state_dict["seconds"]
+
+
+class WholeRunProgress(ProgressBar):
+    """One bar for all epochs, so that it shows when the run will end, and one for the test."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._off = False
+
+    def disable(self) -> None:
+        self._off = True
+
+    def enable(self) -> None:
+        self._off = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self._bar = progress("Fitting", "step", total=total, initial=trainer.global_step, disable=self._off)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._bar.update(trainer.global_step - self._bar.n):  # Reading a metric waits for the device.
+            self._bar.set_postfix(trainer.progress_bar_metrics)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.total = trainer.global_step  # Tuning may converge early.
+        self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
+        self._bar.close()
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar = progress("Testing", "batch", total=sum(trainer.num_test_batches), disable=self._off)
+
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
+        self._bar.update()
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()

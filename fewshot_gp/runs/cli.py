@@ -1,0 +1,128 @@
+"""The command line: LightningCLI with flat `model.*` and `data.*` keys for the method that the configs name."""
+
+import json
+from typing import Any, NoReturn
+
+import yaml
+from pytorch_lightning import Callback, Trainer, seed_everything
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from fewshot_gp import __version__
+from fewshot_gp.data.base import FewShotData
+from fewshot_gp.data.episodic_data import EpisodicData
+from fewshot_gp.errors import FewShotError, brief, choose
+from fewshot_gp.methods import METHODS
+from fewshot_gp.methods.base import Method
+from fewshot_gp.methods.episodic import EpisodicMethod
+from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_configs
+from fewshot_gp.runs.folder import RunFolder, default_folder
+from fewshot_gp.runs.keys import SUPPLIED, check_keys
+
+_TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
+_SEEDS = 2**32
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the usage text, which lists some seventy keys."""
+        raise FewShotError(message) from ex
+
+
+class FewShotCLI(LightningCLI):
+    """Parses the arguments, and builds `model`, `datamodule` and `folder`. Nothing is read or written yet."""
+
+    model: Method
+    datamodule: FewShotData
+
+    def __init__(self, args: list[str]) -> None:
+        arguments = read_arguments(args)
+        self.files = [argument.path for argument in arguments if isinstance(argument, ConfigFile)]
+        name = settle_method(arguments)
+        asks_only = any(isinstance(a, Flag) and a.key in ("help", "print_config") for a in arguments)
+        if name is None and not asks_only:
+            raise FewShotError("No method is chosen. Start with a config, such as --config demo.yaml, or see --help.")
+        self.method = choose("method", name or "cdkt", METHODS)
+        check_keys(arguments, self.method)
+        self.words = [_word(argument) for argument in arguments]
+        shipped = sorted(path.relative_to(shipped_configs()).as_posix() for path in shipped_configs().rglob("*.yaml"))
+        super().__init__(
+            self.method,
+            self.method.data_class,
+            save_config_callback=None,
+            parser_class=_Parser,
+            parser_kwargs={
+                "prog": "python -m fewshot_gp.train",
+                "usage": "%(prog)s --config NAME_OR_PATH [--config MORE] [--key value ...]",
+                "description": (
+                    f"Fit a few-shot classifier, calibrate it and test it. The model and data keys below are those of "
+                    f"{self.method.name}; add a --config to see its method's. Shipped configs: {', '.join(shipped)}."
+                ),
+                "dump_header": [f"fewshot_gp {__version__}"],
+            },
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--method", type=str, default=self.method.name, help=f"One of {', '.join(METHODS)}.")
+        add("--seed", type=int, default=0, help="Decides splits, episodes and initial weights.")
+        add("--output_dir", type=str | None, help="The run's folder. By default, one under runs/ named for the config.")
+        add("--overwrite", type=bool, default=False, help="Delete the run in that folder, and start again.")
+        if issubclass(self.method, EpisodicMethod):
+            add("--backbone", type=str, default="conv4", help="The network that is trained.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for section, owner in (("model", self.method), ("data", self.method.data_class), ("trainer", Trainer)):
+            parser.add_class_arguments(
+                owner, section, skip=set(SUPPLIED[section]), instantiate=False, fail_untyped=False
+            )
+        defaults = _TRAINER_DEFAULTS | self.method.trainer_defaults
+        parser.set_defaults({f"trainer.{key}": value for key, value in defaults.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self.words)
+
+    def _set_seed(self) -> None:
+        if not 0 <= self.config.seed < _SEEDS:
+            raise FewShotError(f"seed must be from 0 to {_SEEDS - 1}, but it is {self.config.seed}.")
+        seed_everything(self.config.seed, verbose=False)
+
+    def instantiate_classes(self) -> None:
+        self.config_init = self.parser.instantiate(self.config)
+        self.datamodule = self.method.data_class(**self.config_init.data, seed=self.config.seed)
+        supplied = {}
+        if isinstance(self.datamodule, EpisodicData):
+            supplied = {"backbone": self.config.backbone, "image_format": self.datamodule.image_format}
+        self.model = self.method(**supplied, **self.config_init.get("model", {}))
+
+        resolved = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        defaults = flatten(
+            yaml.safe_load(self.parser.dump(self.parser.get_defaults(), skip_validation=True, skip_none=False))
+        )
+        # Leaving out what Lightning's defaults decide keeps a run's identity when Lightning gains an option.
+        settings = {k: v for k, v in flatten(resolved).items() if not k.startswith("trainer.") or v != defaults[k]}
+        label = "+".join(path.stem for path in self.files) or self.method.name
+        self.folder = RunFolder(self.config.output_dir or default_folder(label, settings), resolved, settings)
+
+    def build_trainer(self, callbacks: list[Callback]) -> Trainer:
+        """The configured Trainer, with `callbacks` before the user's own."""
+        options = dict(self.config_init.trainer.items(branches=True, nested=False))
+        own = options["callbacks"] or []
+        options["callbacks"] = callbacks + (own if isinstance(own, list) else [own])
+        options["default_root_dir"] = options["default_root_dir"] or self.folder.path
+        if options["logger"] in (None, True):
+            options["logger"] = CSVLogger(self.folder.path, name="logs")
+        try:
+            return Trainer(**options)
+        except (MisconfigurationException, ValueError, RuntimeError) as error:
+            raise FewShotError(f"Lightning refuses the trainer.* settings: {brief(error, 400)}") from error
+
+
+def _word(argument: ConfigFile | Flag) -> str:
+    if isinstance(argument, ConfigFile):
+        return f"--config={json.dumps(flatten(argument.content), default=str, ensure_ascii=False)}"
+    return f"--{argument.key}" if argument.value is None else f"--{argument.key}={argument.value}"

@@ -1,0 +1,104 @@
+"""Finding and reading config files, and what an overlay replaces."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import fewshot_gp
+from fewshot_gp.errors import FewShotError, brief, suggestion
+
+
+@dataclass
+class ConfigFile:
+    path: Path
+    content: dict[str, Any]
+
+
+@dataclass
+class Flag:
+    """`--key value`, or `--key` alone."""
+
+    key: str
+    value: str | None
+
+
+def shipped_configs() -> Path:
+    """The top-level `configs/`: inside the package in a wheel, and beside it in a checkout."""
+    package = Path(fewshot_gp.__file__).parent
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def find_config(name: str) -> Path:
+    """Look in the current folder, then among the shipped configs."""
+    shipped = shipped_configs()
+    for path in (Path(name).expanduser(), shipped / name):
+        if path.is_file():
+            return path
+    known = sorted(path.relative_to(shipped).as_posix() for path in shipped.rglob("*.yaml"))
+    raise FewShotError(
+        f"There is no config {name}, here or among the shipped ones.{suggestion(name, known)} "
+        f"Shipped: {', '.join(known)}."
+    )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.reader.ReaderError as error:
+        raise FewShotError(f"{path} has an unsupported text encoding. Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise FewShotError(f"{path} is not valid YAML: {brief(error)}") from error
+    if not isinstance(content, dict):
+        raise FewShotError(f"{path} must hold keys and values, such as 'method: cdkt'.")
+    return content
+
+
+def read_arguments(args: list[str]) -> list[ConfigFile | Flag]:
+    """The command line from left to right, with each `--config` read."""
+    arguments: list[ConfigFile | Flag] = []
+    words = list(args)
+    while words:
+        word = words.pop(0)
+        word = {"-c": "--config", "-h": "--help"}.get(word, word)
+        if not word.startswith("--"):
+            raise FewShotError(
+                f"Unexpected argument '{word}'. Write --config FILE or --key value, and put a list in quotes."
+            )
+        key, equals, text = word[2:].partition("=")
+        value = text if equals else words.pop(0) if words and not words[0].startswith(("--", "-c", "-h")) else None
+        if key != "config":
+            arguments.append(Flag(key, value))
+        elif value is None:
+            raise FewShotError("--config needs a file name.")
+        else:
+            path = find_config(value)
+            arguments.append(ConfigFile(path, read_config(path)))
+    return arguments
+
+
+def settle_method(arguments: list[ConfigFile | Flag]) -> str | None:
+    """The method that is named last. The `model` section of a file written for another method is dropped."""
+    method, files = None, []
+    for argument in arguments:
+        if isinstance(argument, ConfigFile):
+            method = argument.content.get("method", method)
+            files.append((argument, method))
+        elif argument.key == "method":
+            method = argument.value
+    for file, written_for in files:
+        if written_for not in (None, method):
+            file.content = {k: v for k, v in file.content.items() if str(k).split(".")[0] not in ("model", "method")}
+    return None if method is None else str(method)
+
+
+def flatten(config: dict[str, Any], sections: tuple[str, ...] = ("model", "data", "trainer")) -> dict[str, Any]:
+    """With keys such as `data.shots`. Values under those keys stay whole."""
+    flat = {}
+    for key, value in config.items():
+        if key in sections and (value is None or isinstance(value, dict)):
+            flat.update({f"{key}.{inner}": item for inner, item in (value or {}).items()})
+        else:
+            flat[str(key)] = value
+    return flat

@@ -1,0 +1,92 @@
+"""What a command prints: messages, errors and the closing summary."""
+
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+from tqdm import tqdm
+
+from fewshot_gp.errors import FewShotError
+
+_log = logging.getLogger("fewshot_gp")
+
+# Lightning's advice that does not fit these runs.
+_NOISE = (
+    r"Checkpoint directory .* exists and is not empty",
+    r"The number of training batches .* is smaller than the logging interval",
+    r"You're resuming from a checkpoint that ended before the epoch ended",
+)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    _log.addHandler(handler)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """The package's warnings, which are kept with the run."""
+    collector = _Collector()
+    with _attached(collector):
+        yield collector.messages
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Print messages, and turn a problem that the user can fix into one message and a non-zero exit."""
+    _log.setLevel(logging.INFO)
+    _log.propagate = False  # open_clip gives the root logger a handler, which would print everything twice.
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    try:
+        with _attached(_Printer()), warnings.catch_warnings():
+            for pattern in _NOISE:
+                warnings.filterwarnings("ignore", pattern)
+            yield
+    except (FewShotError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from error
+    except (SIGTERMException, KeyboardInterrupt) as error:  # Lightning's would exit with status 0.
+        print("Stopped before the end. Run the same command to carry on.", file=sys.stderr)
+        raise SystemExit(128 + (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)) from error
+    finally:
+        _log.propagate = True
+
+
+def summary(title: str, metrics: dict[str, float], notes: list[str], folder: Path) -> str:
+    interval = f" ± {metrics['accuracy_ci95']:.1%} (95% interval)" if "accuracy_ci95" in metrics else ""
+    rows = [("accuracy", f"{metrics['accuracy']:.1%}{interval}")]
+    if "zero_shot_accuracy" in metrics:
+        rows.append(("zero-shot", f"{metrics['zero_shot_accuracy']:.1%}"))
+    rows += [
+        ("ECE", f"{metrics['ece']:.3f} ({metrics['ece_raw']:.3f} before calibration)"),
+        ("NLL", f"{metrics['nll']:.3f}"),
+        ("time", f"{metrics['fit_seconds']:.1f} s to fit, {metrics['test_seconds']:.1f} s to test"),
+        ("folder", str(folder)),
+        *(("note", note) for note in notes),
+    ]
+    return "\n".join([title, *(f"  {name:<10} {value}" for name, value in rows)])

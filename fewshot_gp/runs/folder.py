@@ -1,0 +1,128 @@
+"""The run folder: what it holds, whose it is, and when it may be written."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from fewshot_gp import __version__
+from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.files import read_json, read_versioned, remove, value_digest, write_json, write_text
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+# Keys that say where and how a run executes, but not what it computes.
+_INCIDENTAL = {
+    "output_dir",
+    "overwrite",
+    *(f"data.{key}" for key in ("root", "cache_dir", "download", "num_workers", "batch_size")),
+    *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
+    *(f"trainer.{key}" for key in ("logger", "log_every_n_steps", "profiler")),
+    *(f"trainer.{key}" for key in ("enable_progress_bar", "enable_model_summary")),
+}
+
+
+def identity(settings: dict[str, Any]) -> dict[str, Any]:
+    """The flat settings that decide a run's results."""
+    return {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+
+
+def default_folder(label: str, settings: dict[str, Any]) -> Path:
+    """`runs/<configs>-<digest of the other settings>-seed<seed>`, so that the seeds of one experiment sort together."""
+    digest = value_digest({key: value for key, value in identity(settings).items() if key != "seed"})
+    return Path("runs") / f"{label}-{digest[:8]}-seed{settings['seed']}"
+
+
+class RunFolder:
+    """One run's files. `metrics.json` is written last, and marks the run as finished.
+
+    Args:
+        path: The folder.
+        config: The whole resolved config.
+        settings: Its flat keys, from which the run's identity is taken.
+    """
+
+    def __init__(self, path: str | Path, config: dict[str, Any], settings: dict[str, Any]) -> None:
+        self.path = Path(path).expanduser()
+        self.config, self.identity, self.overwrite = config, identity(settings), config["overwrite"]
+        self.metrics_file, self.model = self.path / "metrics.json", self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
+        self.best_checkpoint, self.last_checkpoint = self.checkpoints / "best.ckpt", self.checkpoints / "last.ckpt"
+        self._config_file, self._record = self.path / "config.yaml", self.path / "run.json"
+        # The mark of a finished run comes first, so that a folder which is half cleared never looks finished.
+        self._contents = [self.metrics_file, self.model, self.checkpoints, self.path / "logs", self._config_file]
+
+    def is_done(self) -> bool:
+        """Whether this very run has finished here, and is to be left alone. Refuses a folder that is another's."""
+        if self.path.exists() and not self.path.is_dir():
+            raise FewShotError(f"{self.path} is a file. Give a folder as --output_dir.")
+        if not self._record.exists():
+            if taken := [path.name for path in self._contents if path.exists()]:
+                raise FewShotError(
+                    f"{self.path} is not a run folder, and its {listing(taken)} would be overwritten. "
+                    "Choose another --output_dir."
+                )
+            return False
+        stored = read_versioned(self._record, FORMAT_VERSION)["identity"]
+        if self.overwrite:
+            return False
+        finished = self.metrics_file.exists()
+        if stored != self.identity and (finished or any(self.checkpoints.glob("*.ckpt"))):
+            changes = "".join(
+                f"\n  {key}: {stored.get(key, 'default')} there, {self.identity.get(key, 'default')} now"
+                for key in sorted(stored | self.identity)
+                if stored.get(key, ...) != self.identity.get(key, ...)
+            )
+            raise FewShotError(
+                f"{self.path} holds {'a finished' if finished else 'an unfinished'} run with other settings:{changes}\n"
+                "Choose another --output_dir, or add --overwrite true to replace it."
+            )
+        return finished
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep other processes out of the folder, clear what is to be redone, and write the config."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise FewShotError(
+                f"Another process is running in {self.path}. Wait, or choose another --output_dir."
+            ) from error
+        with lock:
+            if self.is_done():
+                raise FewShotError(f"Another process has just finished this run in {self.path}.")
+            for path in self._contents if self.overwrite else [self.model]:
+                remove(path)
+            self._write_record([])
+            # Repeating the saved config must never overwrite unasked.
+            config = self.config | {"output_dir": str(self.path), "overwrite": False}
+            write_text(self._config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            yield
+
+    def finish(self, metrics: dict[str, float], warnings: list[str]) -> None:
+        self._write_record(warnings)
+        write_json(self.metrics_file, metrics)
+
+    def metrics(self) -> dict[str, float]:
+        return read_json(self.metrics_file)
+
+    def warnings(self) -> list[str]:
+        return read_versioned(self._record, FORMAT_VERSION)["warnings"]
+
+    def _write_record(self, warnings: list[str]) -> None:
+        versions = {"fewshot_gp": __version__} | {name: version(name) for name in ("torch", "pytorch-lightning")}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "versions": versions,
+            "identity": self.identity,
+            "warnings": warnings,
+        }
+        write_json(self._record, record)

@@ -1,0 +1,48 @@
+"""Short messages for keys that are misspelt, or that belong to another method."""
+
+import inspect
+
+from pytorch_lightning import Trainer
+
+from fewshot_gp.errors import FewShotError, suggestion
+from fewshot_gp.methods import METHODS
+from fewshot_gp.methods.base import Method
+from fewshot_gp.methods.episodic import EpisodicMethod
+from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten
+
+SUPPLIED = {"model": {"backbone", "image_format"}, "data": {"seed"}, "trainer": set()}
+"""Arguments that the run passes in itself, and that are therefore not keys."""
+
+_TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "help", "print_config", *SUPPLIED}
+
+
+def keys_of(method: type[Method]) -> set[str]:
+    sections = {"model": method, "data": method.data_class, "trainer": Trainer}
+    keys = {
+        f"{section}.{name}"
+        for section, owner in sections.items()
+        for name in inspect.signature(owner).parameters.keys() - SUPPLIED[section]
+    }
+    return keys | _TOP_LEVEL | ({"backbone"} if issubclass(method, EpisodicMethod) else set())
+
+
+def check_keys(arguments: list[ConfigFile | Flag], method: type[Method]) -> None:
+    known = keys_of(method)
+    for argument in arguments:
+        if isinstance(argument, ConfigFile):
+            keys, place = list(flatten(argument.content)), f" in {argument.path}"
+        else:
+            keys, place = [argument.key], ""
+        for written in keys:
+            # Deeper keys, such as a logger's, are the parser's to check.
+            key = ".".join(written.removesuffix("+").split(".")[:2])
+            if key in known:
+                continue
+            if owners := [name for name, other in METHODS.items() if key in keys_of(other)]:
+                raise FewShotError(
+                    f"The key {key}{place} does not apply to the method {method.name}, only to "
+                    f"{', '.join(owners)}. Remove it, or choose a config for such a method."
+                )
+            elsewhere = [other for other in sorted(known) if other.split(".")[-1] == key.split(".")[-1]]
+            hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, sorted(known))
+            raise FewShotError(f"Unknown key {key}{place}.{hint} Add --help to list the keys.")

@@ -1,0 +1,78 @@
+"""A run from start to finish: fit, take the best checkpoint, calibrate, save, and test what was saved."""
+
+import logging
+import time
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.evaluation.callbacks import Scoreboard
+from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.runs.callbacks import Stopwatch, WholeRunProgress, checkpointing
+from fewshot_gp.runs.cli import FewShotCLI
+from fewshot_gp.runs.console import collect_warnings, summary
+
+log = logging.getLogger(__name__)
+
+
+def run(cli: FewShotCLI) -> str:
+    """Carry out the run, unless it has finished before. Returns the closing summary."""
+    folder, data = cli.folder, cli.datamodule
+    if folder.is_done():
+        title = "This run has already finished. Add --overwrite true to redo it."
+        return summary(title, folder.metrics(), folder.warnings(), folder.path)
+
+    stopwatch, scoreboard = Stopwatch(), Scoreboard()
+    bar = [] if cli.config.trainer.enable_progress_bar is False else [WholeRunProgress()]
+    trainer = cli.build_trainer([stopwatch, scoreboard, *checkpointing(folder, cli.model.monitor), *bar])
+    _check(trainer)
+    with collect_warnings() as warnings:
+        # The folder is untouched until the data has loaded: bad input leaves nothing, and destroys nothing.
+        data.load(trainer.strategy.root_device)
+        with folder.claim():
+            stopwatch.start()
+            try:
+                _fit(cli, trainer)
+            except MisconfigurationException as error:
+                raise FewShotError(f"Lightning refuses the trainer.* settings: {brief(error, 400)}") from error
+            cli.model.calibrated_model().save(folder.model)
+            fit_seconds, test_start = stopwatch.seconds, time.perf_counter()
+            cli.model.adopt(SavedModel.load(folder.model, trainer.strategy.root_device))
+            trainer.test(cli.model, datamodule=data, verbose=False)
+            metrics = scoreboard.results | {
+                "fit_seconds": fit_seconds,
+                "test_seconds": time.perf_counter() - test_start,
+            }
+            folder.finish(metrics, warnings)
+    return summary(f"{cli.model.name} on {data.describe()}", metrics, warnings, folder.path)
+
+
+def _check(trainer: Trainer) -> None:
+    if trainer.world_size > 1:
+        raise FewShotError("A run uses one process. Set --trainer.devices 1, and run seeds side by side instead.")
+    if trainer.precision in ("16-true", "bf16-true"):
+        raise FewShotError(
+            f"The GP needs float32, so {trainer.precision} cannot work. Use --trainer.precision bf16-mixed."
+        )
+    if trainer.limit_test_batches == 0:
+        raise FewShotError("trainer.limit_test_batches is 0, but a run ends with its test. Remove the key.")
+
+
+def _fit(cli: FewShotCLI, trainer: Trainer) -> None:
+    """Train, or carry on training, and leave the model at the parameters that are to be tested."""
+    folder, model = cli.folder, cli.model
+    resume = folder.last_checkpoint if model.resumable and folder.last_checkpoint.exists() else None
+    if resume:
+        log.info(f"Resuming from {resume}")
+    trainer.fit(model, datamodule=cli.datamodule, ckpt_path=resume, weights_only=True)
+    trainer.save_checkpoint(folder.last_checkpoint)
+    if model.monitor is None:
+        return
+    if not folder.best_checkpoint.exists():
+        log.warning("The trainer.* settings left no validated checkpoint, so the last weights are tested.")
+        return
+    best = torch.load(folder.best_checkpoint, map_location="cpu", weights_only=True)
+    model.load_state_dict(best["state_dict"])
+    log.info(f"Validation chose the checkpoint of step {best['global_step']:,}.")
