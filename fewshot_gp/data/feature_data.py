@@ -114,7 +114,8 @@ class FeatureData(FewShotData):
         return [template.replace("{}", class_name.replace("_", " ")) for template in self.templates]
 
     def describe(self) -> str:
-        return f"{self.dataset.title}, {len(self.classes)} classes, {self.shots}-shot, {len(self.test.labels):,} test images"
+        task = f"{len(self.classes)} classes, {self.shots}-shot"
+        return f"{self.dataset.title}, {task}, {len(self.test.labels):,} test images"
 
     def train_dataloader(self) -> Batches:
         """One item a tuning step. Every step uses the whole training set, which the method holds."""

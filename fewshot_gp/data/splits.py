@@ -67,5 +67,6 @@ def warn_if_partial(title: str, found: tuple[int, int], published: tuple[int, in
     if found != published:
         log.warning(
             f"This copy of {title} is partial or altered: it has {found[0]:,} classes and {found[1]:,} images, where "
-            f"the benchmark has {published[0]:,} and {published[1]:,}. Its figures are not comparable with published ones."
+            f"the benchmark has {published[0]:,} and {published[1]:,}. "
+            "Its figures are not comparable with published ones."
         )

@@ -8,7 +8,7 @@ from typing import Any
 import open_clip
 from torch import Tensor
 
-from fewshot_gp.encoders.frozen import FrozenEncoder
+from fewshot_gp.encoders.frozen import FrozenEncoder, channels_last
 from fewshot_gp.errors import FewShotError, listing, suggestion
 
 
@@ -30,7 +30,7 @@ def load(name: str) -> FrozenEncoder:
         "preprocess": open_clip.get_model_preprocess_cfg(network),
         "model": open_clip.get_model_config(model_name),
     }
-    return FrozenEncoder(network, preprocess, network.encode_image, settings, text_features)
+    return FrozenEncoder(network, preprocess, channels_last(network.encode_image), settings, text_features)
 
 
 def _resolve(name: str) -> tuple[str, str | None]:

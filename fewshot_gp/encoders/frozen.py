@@ -13,6 +13,11 @@ from torch import Tensor, nn
 from fewshot_gp.files import value_digest
 
 
+def channels_last(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`forward`, given its pixels in the memory layout that convolutions run fastest on."""
+    return lambda pixels: forward(pixels.contiguous(memory_format=torch.channels_last))
+
+
 @dataclass
 class FrozenEncoder:
     """A pre-trained network with its preprocessing.

@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
         prediction: M rows.
         labels: [M].
         zero_shot: The prior's own scores, [M, C], if there is one.
-        episodic: Whether `prediction.index` numbers episodes.
+        episodic: Whether `prediction.item` numbers episodes.
     """
 
     prediction: Prediction
@@ -56,12 +56,12 @@ class Scoreboard(Callback):
             self.metrics[name].update(prediction.probabilities, labels)
         self.metrics["ece_raw"].update(prediction.raw_probabilities, labels)
         if episodic:
-            self.metrics["spread"].update(prediction.probabilities, labels, prediction.index)
+            self.metrics["spread"].update(prediction.probabilities, labels, prediction.item)
         if zero_shot is not None:
             self.metrics["zero_shot_accuracy"].update(zero_shot, labels)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        values = {}
+        values: dict[str, Tensor] = {}
         for name, metric in self.metrics.items():
             if metric.update_called:
                 value = metric.compute()

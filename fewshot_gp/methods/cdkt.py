@@ -57,5 +57,6 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         return -mean_field.elbo(posterior, targets, gp.temperature).mean() / points.shape[1]
 
     def configure_optimizers(self) -> Optimizer:
-        kernel = {"params": [self.predictor.raw_scale], "lr": self.kernel_lr}
-        return Adam([{"params": self.predictor.backbone.parameters()}, kernel], lr=self.lr)
+        optimizer = Adam(self.predictor.backbone.parameters(), lr=self.lr)
+        optimizer.add_param_group({"params": [self.predictor.raw_scale], "lr": self.kernel_lr})
+        return optimizer

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any, ClassVar, cast
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -35,7 +36,9 @@ class FrozenFeatureMethod(Method):
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            self.tuner = self.build_tuner(self.data.train.to(self.trainer.strategy.root_device))
+            dtype = torch.float64 if self.trainer.precision == "64-true" else torch.float32
+            train = self.data.train.to(self.trainer.strategy.root_device)
+            self.tuner = self.build_tuner(train._replace(features=train.features.to(dtype)))
             self.data.tuning_steps = self.tuner.steps
 
     def configure_optimizers(self) -> Optimizer:
@@ -56,6 +59,6 @@ class FrozenFeatureMethod(Method):
         self.predictor = cast(FeaturePredictor, model.predictor)
 
     def test_step(self, batch: FeatureBatch, batch_index: int) -> dict[str, Outcome]:
-        return {
-            "outcome": Outcome(self.predictor.predict(batch.features, batch.items), batch.labels, batch.features.prior)
-        }
+        with torch.autocast(self.device.type, enabled=False):
+            prediction = self.predictor.predict(batch.features, batch.items)
+        return {"outcome": Outcome(prediction, batch.labels, batch.features.prior)}

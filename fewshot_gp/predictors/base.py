@@ -16,14 +16,14 @@ class Prediction(NamedTuple):
         raw_probabilities: The method's confidence before calibration, [M, C]. Rows need not sum to 1.
         probabilities: Calibrated, float64 [M, C].
         uncertainty: A GP's posterior variance; for other methods, 1 − confidence. Float64 [M].
-        index: The test item of each row: an image's number, or its episode's. [M].
+        item: The test item of each row: an image's number, or its episode's. [M].
     """
 
     scores: Tensor
     raw_probabilities: Tensor
     probabilities: Tensor
     uncertainty: Tensor
-    index: Tensor
+    item: Tensor
 
 
 class Predictor(ABC):
@@ -46,5 +46,5 @@ class FeaturePredictor(Predictor):
     """A classifier of frozen features, over the classes that it was fitted on."""
 
     @abstractmethod
-    def predict(self, features: Features, index: Tensor | None = None) -> Prediction:
-        """Classify M rows. `index` [M] numbers them, from 0 by default."""
+    def predict(self, features: Features, item: Tensor | None = None) -> Prediction:
+        """Classify M rows. `item` [M] numbers them, from 0 by default."""

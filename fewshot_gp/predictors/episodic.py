@@ -79,8 +79,8 @@ class EpisodicPredictor(nn.Module, Predictor):
             return False
         return bool((tasks.support_targets().sum(-1) == self.calibration.shots).all())
 
-    def predict(self, tasks: Tasks, index: Tensor | None = None) -> Prediction:
-        """Classify the B · M queries, episode by episode. `index` [B] numbers the episodes, from 0 by default.
+    def predict(self, tasks: Tasks, item: Tensor | None = None) -> Prediction:
+        """Classify the B · M queries, episode by episode. `item` [B] numbers the episodes, from 0 by default.
 
         Unless `is_calibrated_for(tasks)`, the probabilities are the raw ones.
         """
@@ -92,9 +92,9 @@ class EpisodicPredictor(nn.Module, Predictor):
             probabilities = raw.double()
         uncertainty = 1 - probabilities.amax(-1) if variance is None else variance.double()
         episodes, queries, _ = scores.shape
-        index = torch.arange(episodes, device=scores.device) if index is None else index
+        item = torch.arange(episodes, device=scores.device) if item is None else item
         parts = (part.flatten(0, 1) for part in (scores, raw, probabilities, uncertainty))
-        return Prediction._make([*parts, index.repeat_interleave(queries)])
+        return Prediction._make([*parts, item.repeat_interleave(queries)])
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         settings = {

@@ -32,7 +32,7 @@ class GPEnsemblePredictor(FeaturePredictor):
         own = self.geometry.among_training_rows()
         self.posterior = condition(own.kernel(hyper), self.geometry.targets - own.mean(hyper), hyper.noise)
 
-    def predict(self, features: Features, index: Tensor | None = None) -> Prediction:
+    def predict(self, features: Features, item: Tensor | None = None) -> Prediction:
         if (features.prior is None) != (self.train.features.prior is None):
             raise FewShotError("Give prior scores for new rows if, and only if, the model was fitted with them.")
         similarities = self.geometry.to_training_rows(features.to(self.hyper.noise.dtype))
@@ -44,7 +44,7 @@ class GPEnsemblePredictor(FeaturePredictor):
             raw_probabilities=(mean + 1 / self.train.classes).clamp(0, 1),
             probabilities=link(mean.double(), **self.link).exp(),
             uncertainty=self.posterior.variance(cross, 1.0),
-            index=torch.arange(len(mean), device=mean.device) if index is None else index,
+            item=torch.arange(len(mean), device=mean.device) if item is None else item,
         )
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -99,9 +99,9 @@ class FewShotCLI(LightningCLI):
             supplied = {"backbone": self.config.backbone, "image_format": self.datamodule.image_format}
         self.model = self.method(**supplied, **self.config_init.get("model", {}))
 
-        resolved = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         defaults = flatten(
-            yaml.safe_load(self.parser.dump(self.parser.get_defaults(), skip_validation=True, skip_none=False))
+            yaml.safe_load(self.parser.dump(self.parser.get_defaults(), skip_validation=True, skip_unset=False))
         )
         # Leaving out what Lightning's defaults decide keeps a run's identity when Lightning gains an option.
         settings = {k: v for k, v in flatten(resolved).items() if not k.startswith("trainer.") or v != defaults[k]}

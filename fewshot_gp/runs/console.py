@@ -15,11 +15,12 @@ from fewshot_gp.errors import FewShotError
 
 _log = logging.getLogger("fewshot_gp")
 
-# Lightning's advice that does not fit these runs.
+# Lightning's warnings that a user cannot act on, or that do not fit these runs.
 _NOISE = (
     r"Checkpoint directory .* exists and is not empty",
     r"The number of training batches .* is smaller than the logging interval",
     r"You're resuming from a checkpoint that ended before the epoch ended",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )
 
 

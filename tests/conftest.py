@@ -1,0 +1,115 @@
+import json
+import os
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests import fakes
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and default cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "default-cache")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    for make in (fakes.make_cub, fakes.make_mini_imagenet, fakes.make_omniglot, fakes.make_eurosat):
+        make(root)
+    return root
+
+
+@pytest.fixture
+def own_root(data_root, tmp_path):
+    """A copy of the data that a test may damage."""
+    return shutil.copytree(data_root, tmp_path / "own-data")
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """The folder of a small open_clip model, trained here to match colours with their names."""
+    import open_clip
+
+    folder = tmp_path_factory.mktemp("clip")
+    config = {
+        "embed_dim": 16,
+        "vision_cfg": {"image_size": 32, "layers": 1, "width": 32, "head_width": 16, "patch_size": 16},
+        "text_cfg": {"context_length": 16, "vocab_size": 49408, "width": 16, "heads": 1, "layers": 1},
+    }
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    name = f"local-dir:{folder}"
+    model, _, preprocess = open_clip.create_model_and_transforms(name, load_weights=False)
+    texts = open_clip.get_tokenizer(name)([f"a centered satellite photo of {colour}." for colour in fakes.COLOURS])
+    images = torch.stack([preprocess(fakes.swatch(colour, 1000 + n)) for colour in fakes.COLOURS for n in range(8)])
+    labels = torch.arange(len(fakes.COLOURS)).repeat_interleave(8)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for _ in range(60):
+        logits = 10 * model.encode_image(images, normalize=True) @ model.encode_text(texts, normalize=True).T
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        optimizer.step()
+    save_file({k: v.contiguous() for k, v in model.state_dict().items()}, folder / "open_clip_model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clip_name(tiny_clip):
+    return f"open_clip:local-dir:{tiny_clip}"
+
+
+@pytest.fixture
+def train(data_root, capsys):
+    """Runs the command in this process, and returns what it printed."""
+    from fewshot_gp.train import main
+
+    def call(*args):
+        capsys.readouterr()
+        main(["--data.root", str(data_root), "--data.download", "false", *map(str, args)])
+        return capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def refused(train, capsys):
+    """Runs a command that must fail, and returns its message."""
+
+    def call(*args):
+        with pytest.raises(SystemExit) as exit_info:
+            train(*args)
+        assert exit_info.value.code == 1
+        printed = capsys.readouterr().err
+        message = printed[printed.index("Error: ") :]
+        assert len(message) < 1000
+        return message
+
+    return call
+
+
+class _QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *args):
+        """Keeps requests out of the output that tests read."""
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A folder, and the loopback address that serves it."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietHandler, directory=folder)) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield folder, f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()

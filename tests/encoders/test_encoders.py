@@ -1,0 +1,132 @@
+import json
+import shutil
+
+import pytest
+import timm
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from fewshot_gp.encoders.backbones import build_backbone
+from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.images import ImageFormat
+from tests import fakes
+from tests.hub import require_hub
+
+
+def features(encoder):
+    return encoder.image_features(
+        torch.stack([encoder.preprocess(fakes.swatch(colour, 0)) for colour in fakes.COLOURS])
+    )
+
+
+@pytest.fixture
+def clip_copy(tiny_clip, tmp_path):
+    return shutil.copytree(tiny_clip, tmp_path / "copy")
+
+
+@pytest.fixture
+def vit(tmp_path):
+    """A classifier's checkpoint, which has no weights for the bare model's pooler."""
+    config = transformers.ViTConfig(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16, image_size=32
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path / "vit")
+    return tmp_path / "vit"
+
+
+def test_clip_is_frozen_and_matches_images_with_text(clip_name):
+    encoder = load_encoder(clip_name)
+    assert not encoder.network.training
+    texts = encoder.text_features([f"a centered satellite photo of {colour}." for colour in fakes.COLOURS])
+    assert torch.cosine_similarity(features(encoder)[:, None], texts, dim=-1).argmax(-1).tolist() == [0, 1, 2, 3]
+
+
+def test_the_fingerprint_ignores_where_the_model_lies(clip_name, clip_copy):
+    assert load_encoder(clip_name).fingerprint == load_encoder(f"open_clip:local-dir:{clip_copy}").fingerprint
+
+
+@pytest.mark.parametrize("change", ["weights", "preprocessing", "activation"])
+def test_the_fingerprint_covers(change, clip_name, clip_copy):
+    config = json.loads((clip_copy / "open_clip_config.json").read_text())
+    if change == "weights":
+        weights = {key: x.clone() for key, x in load_file(clip_copy / "open_clip_model.safetensors").items()}
+        weights["visual.proj"][0, 0] += 1e-3
+        save_file(weights, clip_copy / "open_clip_model.safetensors")
+    elif change == "preprocessing":
+        config["preprocess_cfg"] = {"mean": [0.5, 0.5, 0.5]}
+    else:
+        config["model_cfg"]["quick_gelu"] = True
+    (clip_copy / "open_clip_config.json").write_text(json.dumps(config))
+    assert load_encoder(clip_name).fingerprint != load_encoder(f"open_clip:local-dir:{clip_copy}").fingerprint
+
+
+@pytest.mark.parametrize("damage", ["absent", "cut short"])
+def test_clip_without_its_weights_is_refused(damage, clip_copy):
+    file = clip_copy / "open_clip_model.safetensors"
+    file.unlink() if damage == "absent" else file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(FewShotError, match="Cannot load the weights"):
+        load_encoder(f"open_clip:local-dir:{clip_copy}")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet18", "not an encoder's name"),
+        ("timm:", "not an encoder's name"),
+        ("timm:no_such_model", "Cannot load the weights of timm:no_such_model"),
+        ("open_clip:RN50:openai", "open_clip:RN50-quickgelu:openai"),
+        ("open_clip:RN50", "checkpoint file or a tag"),
+        ("open_clip:RN50:no-such-tag", "checkpoint file or a tag"),
+        ("open_clip:ViT-B-33:openai", "Did you mean ViT-B-32"),
+        ("open_clip:local-dir:nowhere", "nowhere"),
+    ],
+)
+def test_a_bad_name_is_explained(name, message):
+    with pytest.raises(FewShotError, match=message):
+        load_encoder(name)
+
+
+def test_timm_from_a_folder(tmp_path):
+    model = timm.create_model("test_resnet").eval()
+    timm.models._hub.save_for_hf(model, tmp_path / "timm", safe_serialization=True)
+    encoder = load_encoder(f"timm:local-dir:{tmp_path / 'timm'}")
+    pixels = encoder.preprocess(fakes.swatch("red", 0))[None]
+    assert_close(encoder.image_features(pixels), model.forward_head(model.forward_features(pixels), pre_logits=True))
+
+
+def test_transformers_never_uses_a_random_pooler(vit):
+    first, second = load_encoder(f"hf:{vit}"), load_encoder(f"hf:{vit}")
+    assert first.fingerprint == second.fingerprint
+    assert_close(features(first), features(second))
+
+
+def test_transformers_with_missing_weights_is_refused(vit):
+    weights = {key: x.clone() for key, x in load_file(vit / "model.safetensors").items() if "cls_token" not in key}
+    save_file(weights, vit / "model.safetensors", {"format": "pt"})
+    with pytest.raises(FewShotError, match=r"lacks the weights .*cls_token"):
+        load_encoder(f"hf:{vit}")
+
+
+@pytest.mark.parametrize(("image_format", "width"), [(ImageFormat(84), 1600), (ImageFormat(28, ink=True), 64)])
+def test_conv4_has_the_published_width(image_format, width):
+    pixels = torch.rand(2, image_format.channels, image_format.size, image_format.size)
+    assert build_backbone("conv4", image_format)(pixels).shape == (2, width)
+
+
+@pytest.mark.hub
+def test_real_dinov2():
+    require_hub("facebook/dinov2-small")
+    assert features(load_encoder("hf:facebook/dinov2-small")).shape == (4, 384)
+
+
+@pytest.mark.hub
+def test_real_clip_names_colours():
+    require_hub("timm/resnet50_clip.openai", "open_clip_config.json")
+    encoder = load_encoder("open_clip:RN50-quickgelu:openai")
+    texts = encoder.text_features([f"a plain {colour} image." for colour in fakes.COLOURS])
+    right = torch.cosine_similarity(features(encoder)[:, None], texts, dim=-1).argmax(-1) == torch.arange(4)
+    assert right.sum() >= 3

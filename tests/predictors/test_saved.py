@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.images import ImageFormat
+from fewshot_gp.predictors.cdkt import CDKTPredictor
+from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
+from fewshot_gp.predictors.episodic import Calibration
+from fewshot_gp.predictors.saved import EncoderRecord, SavedModel
+from tests.fakes import clusters
+
+
+@pytest.fixture
+def saved(tmp_path):
+    SavedModel("gp_ensemble", EnsembleTuner(clusters([2, 2]), 3).fit()).save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("shots", [1, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_ensemble_predicts_the_same_after_a_move(shots, dtype, tmp_path):
+    predictor = EnsembleTuner(clusters([shots] * 3, prior=2, dtype=dtype), 5).fit()
+    model = SavedModel("gp_ensemble", predictor, ["é", "007", "b"], [EncoderRecord("a", "1")], 0, torch.randn(3, 12))
+    model.save(tmp_path / "model")
+    loaded = SavedModel.load((tmp_path / "model").rename(tmp_path / "moved"))
+    test = clusters([5] * 3, prior=2, seed=1).features
+    assert_close(loaded.predictor.predict(test), predictor.predict(test), rtol=0, atol=0)
+    assert (loaded.classes, loaded.encoders, loaded.prior_encoder) == (model.classes, model.encoders, 0)
+    assert_close(loaded.text_embeddings, model.text_embeddings)
+
+
+def test_cdkt_keeps_its_weights_settings_and_calibration(tmp_path):
+    predictor = CDKTPredictor("conv4", ImageFormat(16), 0.3, -2.0, 7, 32)
+    pixels = torch.rand(4, 3, 16, 16)
+    predictor.embed(pixels)  # Moves batch norm's statistics.
+    predictor.calibration = Calibration(0.1, 5, 1)
+    SavedModel("cdkt", predictor.eval()).save(tmp_path / "model")
+    loaded = SavedModel.load(tmp_path / "model").predictor
+    assert_close(loaded.embed(pixels), predictor.embed(pixels), rtol=0, atol=0)
+    assert (loaded.settings(), loaded.calibration) == (predictor.settings(), predictor.calibration)
+
+
+def test_a_newer_format_is_refused(saved):
+    description = json.loads((saved / "model.json").read_text())
+    (saved / "model.json").write_text(json.dumps(description | {"format_version": 99}))
+    with pytest.raises(FewShotError, match=r"format version 99.*Upgrade"):
+        SavedModel.load(saved)
+
+
+@pytest.mark.parametrize("file", ["model.json", "tensors.safetensors"])
+@pytest.mark.parametrize("damage", ["absent", "cut short"])
+def test_a_damaged_model_is_named(saved, file, damage):
+    (saved / file).unlink() if damage == "absent" else (saved / file).write_bytes((saved / file).read_bytes()[:50])
+    with pytest.raises(FewShotError, match=str(saved)):
+        SavedModel.load(saved)
+
+
+def test_saving_never_overwrites(saved):
+    with pytest.raises(FewShotError, match="not empty"):
+        SavedModel.load(saved).save(saved)
+
+
+def test_loading_needs_no_lightning(saved):
+    code = (
+        f"import sys, fewshot_gp.predictors.saved as s; s.SavedModel.load({str(saved)!r}); print(sorted(sys.modules))"
+    )
+    assert (
+        "lightning"
+        not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )

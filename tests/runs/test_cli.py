@@ -1,0 +1,137 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fewshot_gp.runs.cli import FewShotCLI
+from tests.commands import CDKT
+
+
+def parse(*args):
+    return FewShotCLI([str(arg) for arg in args])
+
+
+def test_help_lists_the_keys_of_the_chosen_method(capsys):
+    for args, present, absent in [
+        ([], "--model.temperature", "--data.encoders"),
+        (["-c", "demo.yaml"], "--data.encoders", "--backbone"),
+    ]:
+        with pytest.raises(SystemExit) as exit_info:
+            parse(*args, "--help")
+        text = capsys.readouterr().out
+        assert (exit_info.value.code, present in text, absent in text) == (0, True, False)
+
+
+@pytest.mark.parametrize("config", ["cdkt_cub.yaml", "gp_eurosat.yaml"])
+def test_a_printed_config_describes_the_same_run(config, capsys):
+    with pytest.raises(SystemExit):
+        parse("--config", config, "--print_config", "--data.shots", 5)
+    Path("printed.yaml").write_text(capsys.readouterr().out)
+    assert yaml.safe_load(Path("printed.yaml").read_text())["data"]["shots"] == 5
+    assert parse("-c", "printed.yaml").folder.identity == parse("-c", config, "--data.shots=5").folder.identity
+
+
+def test_a_config_in_the_current_folder_wins():
+    Path("cdkt_cub.yaml").write_text("method: protonet\ndata: {dataset: omniglot}")
+    assert parse("--config", "cdkt_cub.yaml").model.name == "protonet"
+
+
+@pytest.mark.parametrize("switch", [["--config", "methods/protonet.yaml"], ["--method", "protonet"]])
+def test_another_method_drops_the_model_keys_and_keeps_the_rest(switch):
+    Path("mine.yaml").write_text("model: {lr: 0.5, temperature: 0.3}\ndata: {shots: 5}\ntrainer: {max_steps: 7}")
+    cli = parse("--config", "cdkt_cub.yaml", "--config", "mine.yaml", *switch)
+    assert (cli.model.name, cli.model.lr) == ("protonet", 1e-3)
+    assert (cli.config.data.dataset, cli.config.data.shots, cli.config.trainer.max_steps) == ("cub", 5, 7)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_save_it(encoding):
+    Path("mine.yaml").write_bytes("model:\r\n  lr: 1e-2\r\ntrainer:\r\ndata:\r\n  root: données\r\n".encode(encoding))
+    cli = parse("--config", "cdkt_cub.yaml", "--config", "mine.yaml")
+    assert (cli.model.lr, cli.datamodule.root) == (0.01, Path("données"))
+
+
+@pytest.mark.parametrize("name", ["007", "2024-01-01", "1e3", "yes", "a: b", "my run #1"])
+def test_folder_names_stay_as_typed(name):
+    cli = parse("-c", "cdkt_cub.yaml", "--output_dir", name, "--data.root", name, "--data.cache_dir", name)
+    assert cli.folder.path == cli.datamodule.root == cli.datamodule.cache_dir == Path(name)
+
+
+def test_a_list_can_be_extended():
+    cli = parse("--config", "demo.yaml", "--data.encoders+", "hf:facebook/dinov2-small")
+    assert cli.datamodule.encoder_names == ["timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"]
+
+
+def test_the_default_folder_follows_what_is_computed_and_nothing_else():
+    def folder(*args):
+        return parse("--config", "cdkt_cub.yaml", *args).folder.path
+
+    assert folder() == folder(
+        "--data.root", "x", "--data.num_workers", 3, "--trainer.logger", "false", "--trainer.devices", "auto"
+    )
+    changes = [
+        [],
+        ["--seed", 1],
+        ["--data.shots", 5],
+        ["--model.lr", 0.1],
+        ["--trainer.max_steps", 5],
+        ["--method", "protonet"],
+    ]
+    assert len({folder(*change) for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "No method is chosen"),
+        (["--config"], "needs a file name"),
+        (["--config", "cdkt_cubb.yaml"], "Did you mean cdkt_cub.yaml?"),
+        (["--method", "cdtk"], "The choices are"),
+        (["--method", "cdkt"], "data.dataset"),
+        ([*CDKT, "--data.shot", 1], "Did you mean data.shots?"),
+        ([*CDKT, "--shots", 1], "Did you mean data.shots?"),
+        ([*CDKT, "--data.seed", 1], "Did you mean seed?"),
+        ([*CDKT, "--data.shots", "many"], "data.shots"),
+        ([*CDKT, "--data.shots", 0], "data.shots must be at least 1"),
+        ([*CDKT, "--data.shots", 1, 2], "Unexpected argument '2'"),
+        ([*CDKT, "--data.shots", 16], "001.Bird_0 has 18"),
+        ([*CDKT, "--data.ways", 6], "the val split has 5"),
+        ([*CDKT, "--data.episodes_per_step", 3], "multiple of"),
+        ([*CDKT, "--data.encoders", "[timm:x]"], "does not apply to the method cdkt"),
+        ([*CDKT, "--data.root", "nowhere"], "CUB-200-2011 is not in"),
+        ([*CDKT, "--data.image_size", 8], "at least 16"),
+        ([*CDKT, "--backbone", "conv5"], "Unknown backbone"),
+        ([*CDKT, "--seed", -1], "seed must be"),
+        ([*CDKT, "--model.temperature", 0], "model.temperature must be"),
+        ([*CDKT, "--model.temperature", 1, "-c", "methods/protonet.yaml"], "does not apply to the method protonet"),
+        ([*CDKT, "--trainer.accelerator", "abacus"], "abacus"),
+        ([*CDKT, "--trainer.accelerator", "cpu", "--trainer.devices", 2], "one process"),
+        ([*CDKT, "--trainer.precision", "bf16-true"], "bf16-mixed"),
+        (["-c", "demo.yaml", "--backbone", "conv4"], "does not apply to the method gp_ensemble"),
+        (["-c", "demo.yaml", "--data.test_episodes", 5], "does not apply"),
+        (["-c", "demo.yaml", "-c", "methods/protonet.yaml"], "does not apply to the method protonet"),
+        (["-c", "demo.yaml", "--data.encoders", "[]"], "data.encoders is empty"),
+        (["-c", "demo.yaml", "--data.templates", '["a {}"]'], "needs an open_clip encoder"),
+        (["-c", "gp_eurosat.yaml", "--data.templates", "[a photo]"], "where the class name goes"),
+        (["-c", "gp_eurosat.yaml", "--data.shots", 19], "red has 18"),
+        (["-c", "gp_eurosat.yaml", "--data.encoders", "[open_clip:local-dir:nowhere]"], "Cannot load the weights"),
+    ],
+)
+def test_bad_input_gets_a_short_message_and_leaves_no_folder(args, message, refused):
+    assert message in refused(*args)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"data:\n  shotz: 1", "data.shotz in mine.yaml. Did you mean data.shots?"),
+        (b"data: [", "not valid YAML"),
+        (b"- a", "must hold keys"),
+        (b"data: 3", "data"),
+        ("data: {root: données}".encode("cp1252"), "encoding"),
+    ],
+)
+def test_a_bad_config_file_is_explained(content, message, refused):
+    Path("mine.yaml").write_bytes(content)
+    assert message in refused(*CDKT, "--config", "mine.yaml")

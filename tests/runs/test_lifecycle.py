@@ -1,0 +1,203 @@
+import csv
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from fewshot_gp.methods.episodic import EpisodicMethod
+from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.runs.config_files import shipped_configs
+from tests import fakes
+from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot
+
+SHIPPED = sorted(path.relative_to(shipped_configs()).as_posix() for path in shipped_configs().rglob("*.yaml"))
+
+
+@pytest.fixture(params=["cdkt", "gp_ensemble"])
+def either(request, clip_name):
+    return CDKT if request.param == "cdkt" else ensemble(clip_name)
+
+
+def validations(folder):
+    """Step and accuracy of each validation."""
+    rows = [
+        row for log in sorted(Path(folder).rglob("metrics.csv")) for row in csv.DictReader(log.read_text().splitlines())
+    ]
+    return {int(row["step"]) + 1: float(row["val/accuracy"]) for row in rows if row.get("val/accuracy")}
+
+
+def before_step(monkeypatch, step, action):
+    def hook(module, *_):
+        if module.global_step == step:
+            action(module)
+
+    monkeypatch.setattr(EpisodicMethod, "on_train_batch_start", hook)
+
+
+@pytest.mark.parametrize("config", SHIPPED)
+def test_every_shipped_config_writes_a_run_folder(config, train, clip_name):
+    episodic = config.startswith(("cdkt", "methods/"))
+    if episodic:
+        args = [*CDKT, "--config", config]
+    else:
+        args = ["--config", config, "--data.encoders", f"[{clip_name}]"] + (
+            ["--data.root", "own"] * (config == "demo.yaml")
+        )
+    assert "accuracy" in train(*args).out
+    (folder,) = Path("runs").iterdir()
+    assert {"config.yaml", "run.json", "model", "metrics.json"} < {path.name for path in folder.iterdir()}
+    assert (folder / "checkpoints/last.ckpt").is_file()
+    assert sorted(path.name for path in (folder / "model").iterdir()) == ["model.json", "tensors.safetensors"]
+    values = json.loads((folder / "metrics.json").read_text())
+    extra = {"accuracy_ci95", "accuracy_batch_std"} if episodic else {"zero_shot_accuracy"}
+    assert values.keys() == {"accuracy", "ece", "ece_raw", "nll", "fit_seconds", "test_seconds", *extra}
+    assert 0 < values["accuracy"] <= 1
+
+
+def test_the_seed_decides_the_metrics(either, train):
+    for folder, seed in [("a", 0), ("b", 0), ("c", 1)]:
+        train(*either, "--output_dir", folder, "--seed", seed, "--data.cache_dir", f"cache-{folder}")
+    assert metrics("a") == metrics("b") != metrics("c")
+
+
+def test_the_saved_config_repeats_the_run_and_never_overwrites(either, train):
+    train(*either, "--output_dir", "a", "--overwrite", "true")
+    train("--config", "a/config.yaml", "--output_dir", "b")
+    assert metrics("a") == metrics("b")
+    assert "already finished" in train("--config", "a/config.yaml").out
+
+
+def test_the_ensemble_uses_its_prior_and_encodes_once(train, clip_name):
+    assert "encoded 64 images" in train(*ensemble(clip_name), "--output_dir", "a").err
+    cache = snapshot("default-cache")
+    assert "encoded 0 images" in train(*ensemble(clip_name), "--output_dir", "b").err
+    assert snapshot("default-cache") == cache
+    assert min(metrics("a")["accuracy"], metrics("a")["zero_shot_accuracy"]) > 0.8
+    model = SavedModel.load("a/model")
+    assert (model.classes, model.text_embeddings.shape) == (list(fakes.COLOURS), (4, 16))
+
+
+def test_test_images_never_reach_the_model(either, train, own_root):
+    train(*either, "--output_dir", "a")
+    eurosat = json.loads((own_root / "eurosat/split_zhou_EuroSAT.json").read_text())["test"]
+    birds = [path for n in range(4, 21, 4) for path in own_root.glob(f"CUB_200_2011/images/{n:03d}.*/*")]
+    for number, path in enumerate(birds + [own_root / "eurosat/2750" / row[0] for row in eurosat]):
+        fakes.picture(100 + number, 0).save(path)
+    train(*either, "--output_dir", "b", "--data.root", own_root)
+    assert sorted(snapshot("a/model").values()) == sorted(snapshot("b/model").values())
+    assert metrics("b")["accuracy"] < metrics("a")["accuracy"]
+
+
+def test_warnings_are_kept_with_the_run(train):
+    assert "not comparable" in train(*CDKT, "--output_dir", "a").out
+    assert "not comparable" in train(*CDKT, "--output_dir", "a").out
+
+
+def test_a_finished_run_is_never_overwritten_unasked(train, refused):
+    train(*CDKT, "--output_dir", "a")
+    Path("a/notes.txt").write_text("mine")
+    before = snapshot("a")
+    assert "already finished" in train(*CDKT, "--output_dir", "a", "--data.root", "elsewhere").out
+    assert "seed: 0 there, 1 now" in refused(*CDKT, "--output_dir", "a", "--seed", 1)
+    refused(*CDKT, "--output_dir", "a", "--overwrite", "true", "--data.root", "nowhere")
+    assert snapshot("a") == before
+
+    train(*CDKT, "--output_dir", "a", "--overwrite", "true", "--seed", 1)
+    train(*CDKT, "--output_dir", "b", "--seed", 1)
+    assert metrics("a") == metrics("b")
+    assert Path("a/notes.txt").read_text() == "mine"
+
+
+def test_a_folder_that_is_not_a_run_is_left_alone(refused):
+    Path("mine/model").mkdir(parents=True)
+    assert "not a run folder" in refused(*CDKT, "--output_dir", "mine", "--overwrite", "true")
+    assert Path("mine/model").exists()
+
+
+def test_two_processes_cannot_share_a_folder(refused):
+    Path("a").mkdir()
+    with FileLock("a/.lock"):
+        assert "Another process" in refused(*CDKT, "--output_dir", "a")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "steps"),
+    [
+        (["--trainer.max_steps", 3], [3]),
+        (["--trainer.max_steps", 8], [4, 8]),
+        (["--trainer.max_steps", 9], [4, 8, 9]),
+        (["--trainer.max_steps", 9, "--trainer.check_val_every_n_epoch", 2], [8, 9]),
+        (["--trainer.max_epochs", 3, "--trainer.check_val_every_n_epoch", 2], [8, 12]),
+        (["--trainer.max_epochs", 2, "--data.episodes_per_step", 2], [2, 4]),
+    ],
+)
+def test_the_last_step_is_validated_and_the_best_is_saved(schedule, steps, train):
+    train("-c", "cdkt_cub.yaml", *QUICK, "--data.episodes_per_epoch", 4, *schedule, "--output_dir", "a")
+    seen = validations("a")
+    assert list(seen) == steps
+    best = torch.load("a/checkpoints/best.ckpt", weights_only=True)
+    assert best["global_step"] == max(seen, key=seen.get)
+    for key, tensor in SavedModel.load("a/model").predictor.state_dict().items():
+        assert torch.equal(tensor, best["state_dict"][f"predictor.{key}"])
+
+
+@pytest.mark.parametrize(("epoch", "stop"), [(4, 7), (5, 7), (3, 9)], ids=["mid-epoch", "epoch's end", "twice saved"])
+def test_an_interrupted_run_carries_on_to_the_same_result(epoch, stop, train, refused, monkeypatch):
+    monkeypatch.setattr("fewshot_gp.runs.callbacks._CHECKPOINT_STEPS", 5 if stop == 7 else 4)
+    args = [*CDKT, "--trainer.max_steps", 13, "--data.episodes_per_epoch", epoch]
+    train(*args, "--output_dir", "whole")
+    with monkeypatch.context() as patch:
+        before_step(patch, stop, lambda module: signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SystemExit) as exit_info:
+            train(*args, "--output_dir", "broken")
+    assert exit_info.value.code == 143
+    assert not Path("broken/metrics.json").exists()
+    assert "an unfinished run" in refused(*args, "--output_dir", "broken", "--seed", 1)
+    assert "Resuming" in train(*args, "--output_dir", "broken").err
+    assert metrics("broken") == metrics("whole")
+    assert validations("broken").items() <= validations("whole").items()
+    whole, broken = (torch.load(f"{name}/checkpoints/last.ckpt")["state_dict"] for name in ("whole", "broken"))
+    torch.testing.assert_close(whole, broken, rtol=0, atol=0)
+
+
+def test_a_run_that_failed_after_its_last_step_trains_no_further(train, refused, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    train(*CDKT, "--output_dir", "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(SavedModel, "save", full_disk)
+        assert "No space" in refused(*CDKT, "--output_dir", "broken")
+    train(*CDKT, "--output_dir", "broken")
+    assert metrics("broken") == metrics("whole")
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(refused, monkeypatch):
+    before_step(monkeypatch, 5, lambda module: next(module.predictor.backbone.parameters()).data.fill_(torch.nan))
+    assert "diverged" in refused(*CDKT, "--trainer.max_steps", 9, "--data.episodes_per_epoch", 4, "--output_dir", "a")
+    assert not Path("a/metrics.json").exists()
+    assert all(x.isfinite().all() for x in torch.load("a/checkpoints/best.ckpt")["state_dict"].values())
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+def test_other_precisions_work(either, precision, train):
+    train(*either, "--trainer.precision", precision, "--output_dir", "a")
+    assert metrics("a")["accuracy"] > 0.4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_agrees_with_the_cpu(either, train):
+    for accelerator in ("cpu", "cuda"):
+        train(
+            *either,
+            "--trainer.accelerator",
+            accelerator,
+            "--output_dir",
+            accelerator,
+            "--data.cache_dir",
+            f"c-{accelerator}",
+        )
+    assert metrics("cuda")["accuracy"] == pytest.approx(metrics("cpu")["accuracy"], abs=0.05)
