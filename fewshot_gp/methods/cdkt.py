@@ -33,7 +33,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         backbone: str,
         image_format: ImageFormat,
         temperature: float = 0.2,
-        prior_mean: float = -1.0,
+        prior_mean: float = -2.0,
         train_sweeps: int = 2,
         test_sweeps: int = 30,
         samples: int = 256,
