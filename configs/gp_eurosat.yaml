@@ -1,6 +1,6 @@
-# The GP ensemble on EuroSAT, with CLIP's zero-shot classifier in the prior mean.
+# The GP ensemble on EuroSAT, with the paper's encoders.
 method: gp_ensemble
 data:
   dataset: eurosat
   shots: 16
-  encoders: [open_clip:RN50-quickgelu:openai, hf:facebook/dinov2-small]
+  encoders: [clip_rn50, dino_rn50, moco_v3]

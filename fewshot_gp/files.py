@@ -1,4 +1,4 @@
-"""Atomic writes, content digests, and versioned JSON."""
+"""Atomic writes, reading text, content digests, and versioned JSON."""
 
 import hashlib
 import json
@@ -10,7 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from fewshot_gp.errors import FewShotError, brief
+
+
+def default_cache_dir() -> Path:
+    return platformdirs.user_cache_path("fewshot_gp")
 
 
 @contextmanager
@@ -46,6 +52,18 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise FewShotError(f"{path} has an unsupported text encoding. Save it as UTF-8.") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, without the spaces around them."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def read_json(path: Path) -> Any:

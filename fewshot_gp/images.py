@@ -23,6 +23,17 @@ def read_image(path: Path) -> Image.Image:
         raise FewShotError(f"Cannot read the image {path} ({brief(error)}). Replace or remove it.") from error
 
 
+def random_crop(image: Image.Image, random: np.random.Generator) -> Image.Image:
+    """Half to all of the area, between 3:4 and 4:3 where that fits; made square, and mirrored half the time."""
+    area = random.uniform(0.5, 1) * image.width * image.height
+    aspect = (4 / 3) ** random.uniform(-1, 1)
+    width, height = min(image.width, (area * aspect) ** 0.5), min(image.height, (area / aspect) ** 0.5)
+    left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
+    box = (left, top, min(left + width, image.width), min(top + height, image.height))
+    crop = image.resize((min(image.size), min(image.size)), Image.Resampling.BICUBIC, box)
+    return ImageOps.mirror(crop) if random.random() < 0.5 else crop
+
+
 @dataclass(frozen=True)
 class ImageFormat:
     """How an image becomes a network's input.

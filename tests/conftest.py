@@ -31,6 +31,18 @@ def data_root(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def every_root(data_root, tmp_path_factory):
+    """All the benchmarks."""
+    root = shutil.copytree(data_root, tmp_path_factory.mktemp("every") / "data")
+    for make in (fakes.make_other_coop_sets, fakes.make_aircraft, fakes.make_imagenets):
+        make(root)
+    (root / "gpt_file").mkdir()
+    sentences = {colour: [f"a centered satellite photo of {colour}.", colour] for colour in fakes.COLOURS}
+    (root / "gpt_file/eurosat_prompt.json").write_text(json.dumps(sentences))
+    return root
+
+
 @pytest.fixture
 def own_root(data_root, tmp_path):
     """A copy of the data that a test may damage."""

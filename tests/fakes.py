@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fewshot_gp.gp.examples import Examples, Features
+from fewshot_gp.gp.examples import Examples, Features, concatenate
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200), "yellow": (200, 200, 40)}
 
@@ -55,14 +55,86 @@ def make_omniglot(root, top="omniglot", images=20):
                 save(picture(5 * part + character, number).convert("1"), path)
 
 
-def make_eurosat(root):
+def make_coop(images, file, count=32):
+    """Four colours: of each, all but 14 images train, 2 validate and 12 test."""
     split = {"train": [], "val": [], "test": []}
     for label, colour in enumerate(COLOURS):
-        for number in range(32):
-            save(swatch(colour, number), root / f"eurosat/2750/{colour}/{number}.jpg")
-            stage = "train" if number < 18 else "val" if number < 20 else "test"
+        for number in range(count):
+            save(swatch(colour, number), images / f"{colour}/{number}.jpg")
+            stage = "train" if number < count - 14 else "val" if number < count - 12 else "test"
             split[stage].append([f"{colour}/{number}.jpg", label, colour])
-    (root / "eurosat/split_zhou_EuroSAT.json").write_text(json.dumps(split))
+    file.write_text(json.dumps(split))
+
+
+def make_eurosat(root):
+    make_coop(root / "eurosat/2750", root / "eurosat/split_zhou_EuroSAT.json")
+
+
+def make_other_coop_sets(root):
+    for images, name in {
+        "caltech-101/101_ObjectCategories": "Caltech101",
+        "oxford_pets/images": "OxfordPets",
+        "stanford_cars": "StanfordCars",
+        "oxford_flowers/jpg": "OxfordFlowers",
+        "food-101/images": "Food101",
+        "sun397/SUN397": "SUN397",
+        "dtd/images": "DescribableTextures",
+        "ucf101/UCF-101-midframes": "UCF101",
+    }.items():
+        make_coop(root / images, root / images.split("/")[0] / f"split_zhou_{name}.json", count=18)
+
+
+def make_aircraft(root):
+    folder, variants = root / "fgvc_aircraft", ["707-320", "Cessna 172", "F/A-18", "DC-3"]
+    for part, stage in enumerate(("train", "val", "test")):
+        lines = []
+        for label, colour in enumerate(COLOURS):
+            for number in range(4):
+                save(swatch(colour, 4 * part + number), folder / f"images/0{part}{label}{number}.jpg")
+                lines.append(f"0{part}{label}{number} {variants[label]}\n")
+        (folder / f"images_variant_{stage}.txt").write_text("".join(lines))
+    (folder / "variants.txt").write_text("\n".join(variants) + "\n")
+
+
+def make_imagenets(root):
+    """Four of twelve named classes have images. In ImageNet-V2 their folders sort otherwise as text than as numbers."""
+    positions = dict(zip((1, 2, 10, 11), COLOURS, strict=True))
+    for offset, (folder, colours) in enumerate(
+        {
+            "imagenet/images/train": COLOURS,
+            "imagenet/images/val": COLOURS,
+            "imagenetv2/imagenetv2-matched-frequency-format-val": COLOURS,
+            "imagenet-sketch/images": COLOURS,
+            "imagenet-adversarial/imagenet-a": ("green", "yellow"),
+            "imagenet-rendition/imagenet-r": ("red", "green", "blue"),
+        }.items()
+    ):
+        for position, colour in positions.items():
+            name = str(position) if "v2" in folder else f"n{position:08d}"
+            for number in range(4 * (colour in colours)):
+                save(swatch(colour, 4 * offset + number), root / folder / name / f"{number}.JPEG")
+        (root / folder / "README.txt").write_text("Not a class.")
+    lines = [f"n{position:08d} {positions.get(position, 'other thing')}\n" for position in range(12)]
+    (root / "imagenet/classnames.txt").write_text("".join(lines))
+
+
+def feature_arrays(shots=6, validation=False):
+    """The arrays of a feature file with two encoders and a prior of cosines."""
+    arrays = {"classes": np.array(["cat", "dog", "007"])}
+    for seed, (stage, rows) in enumerate([("train", shots), ("test", 20), ("val", 5)][: 2 + validation]):
+        examples = clusters([rows] * 3, prior=2, seed=seed)
+        arrays[f"{stage}_labels"], arrays[f"{stage}_prior"] = (
+            examples.labels.numpy(),
+            examples.features.prior.numpy() / 100,
+        )
+        for name, x in zip("ab", examples.features.encoded, strict=True):
+            arrays[f"{stage}_features_{name}"] = x.half().numpy()
+    return arrays
+
+
+def with_synthetic(train, count=2):
+    extra = clusters([count] * train.classes, seed=9, prior=None if train.features.prior is None else 1)
+    return concatenate(train, extra._replace(synthetic=torch.ones(len(extra.labels), dtype=torch.bool)))
 
 
 def clusters(counts, widths=(12, 40), spread=1.0, prior=None, seed=0, dtype=torch.float32):

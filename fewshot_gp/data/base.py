@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from pytorch_lightning import LightningDataModule
 
 from fewshot_gp.errors import require_at_least
+from fewshot_gp.files import default_cache_dir
 
 
 class Batches:
@@ -47,7 +47,7 @@ class FewShotData(LightningDataModule, ABC):
         super().__init__()
         require_at_least(0, "data", num_workers=num_workers or 0)
         self.root = Path(root).expanduser()
-        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else platformdirs.user_cache_path("fewshot_gp")
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
         self.download, self.seed = download, seed
         self.workers = torch.get_num_threads() if num_workers is None else max(1, num_workers)
         self._loaded = False

@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fewshot_gp.data.feature_cache import FeatureCache
@@ -14,7 +16,7 @@ from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.files import file_digest, value_digest
 from fewshot_gp.gp.kernels import unit
-from fewshot_gp.images import READER_VERSION, read_image
+from fewshot_gp.images import READER_VERSION, random_crop, read_image
 from fewshot_gp.progress import progress
 
 Item = TypeVar("Item")
@@ -33,11 +35,26 @@ def digest_files(paths: Sequence[Path], workers: int) -> list[bytes]:
     return digests
 
 
+class _View(NamedTuple):
+    """An image, or the random crop of it that `key` seeds."""
+
+    path: Path
+    key: bytes | None
+
+    def read(self) -> Image.Image:
+        image = read_image(self.path)
+        return image if self.key is None else random_crop(image, np.random.default_rng(list(self.key)))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
 class CachedEncoder:
     """Encodes whatever the cache lacks, in float32.
 
     Attributes:
         encoded: How many images and sentences have gone through the network.
+        reused: How many have not.
     """
 
     def __init__(
@@ -45,17 +62,27 @@ class CachedEncoder:
     ) -> None:
         self.name, self.encoder, self.cache_dir = name, encoder, cache_dir
         self.device, self.batch_size, self.workers = device, batch_size, workers
-        self.encoded = 0
+        self.encoded = self.reused = 0
 
-    def images(self, paths: Sequence[Path], digests: Sequence[bytes]) -> Tensor:
-        """The features of N files, [N, D]."""
+    def images(self, paths: Sequence[Path], digests: Sequence[bytes], crops: int = 0, seed: int = 0) -> Tensor:
+        """The features of N files, [N, D]. With `crops`, the mean over that many random crops of each."""
+        if not crops:
+            return self._views([_View(path, None) for path in paths], digests)
+        # A crop is drawn from its own key, so the key says all that decides its pixels.
+        keys = [
+            hashlib.sha256(digest + f"crop {seed} {n}".encode()).digest() for digest in digests for n in range(crops)
+        ]
+        views = [_View(paths[position // crops], key) for position, key in enumerate(keys)]
+        return self._views(views, keys).unflatten(0, (len(paths), crops)).mean(1)
+
+    def _views(self, views: Sequence[_View], keys: Sequence[bytes]) -> Tensor:
         with ThreadPoolExecutor(self.workers) as pool:
 
-            def encode(batch: Sequence[Path]) -> Tensor:
-                pixels = list(pool.map(lambda path: self.encoder.preprocess(read_image(path)), batch))
+            def encode(batch: Sequence[_View]) -> Tensor:
+                pixels = list(pool.map(lambda view: self.encoder.preprocess(view.read()), batch))
                 return self.encoder.image_features(torch.stack(pixels).to(self.device))
 
-            return self._through_cache("image", paths, digests, encode)
+            return self._through_cache("image", views, keys, encode)
 
     def class_embeddings(self, prompts: Sequence[Sequence[str]]) -> Tensor:
         """For each class, the unit mean of the unit embeddings of its prompts, [C, D]."""
@@ -72,6 +99,7 @@ class CachedEncoder:
         cache = FeatureCache(self.cache_dir, value_digest([self.encoder.fingerprint, kind, READER_VERSION]))
         rows = cache.get(keys)
         missing = {key: item for key, item in zip(keys, items, strict=True) if key not in rows}
+        self.reused += len(keys) - len(missing)
         if missing:
             self.encoder.network.to(self.device)
         todo = list(missing)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
-from fewshot_gp.data.download import Source, ensure_present
-from fewshot_gp.data.splits import Split, warn_if_partial
+from fewshot_gp.data.splits import Split, images_in, require_files, subfolders, warn_if_partial
+from fewshot_gp.download import Source, ensure_present
 from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.files import read_text
 from fewshot_gp.images import ImageFormat
 
 STAGES = ("train", "val", "test")
@@ -20,25 +21,16 @@ Groups = dict[str, dict[str, list[Path]]]
 _OMNIGLOT_VALIDATION = ("Sanskrit", "Syriac_(Estrangelo)", "Tagalog", "Tifinagh")
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
-
-
-def _images(folder: Path) -> list[Path]:
-    suffixes = (".jpg", ".jpeg", ".png")
-    return [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
-
-
 def _read_cub(folder: Path) -> Groups:
     groups: Groups = {stage: {} for stage in STAGES}
-    for species in _subfolders(folder / "images"):
+    for species in subfolders(folder / "images"):
         if not (match := re.match(r"(\d+)\.", species.name)):
             raise FewShotError(
                 f"{species} is not named like CUB's class folders (001.Name). Move it out, or rename it."
             )
         # By the number in the name, not by position: a partial copy then keeps each class in its own split.
         stage = ("train", "val", "train", "test")[(int(match[1]) - 1) % 4]
-        groups[stage][species.name] = _images(species)
+        groups[stage][species.name] = images_in(species)
     return groups
 
 
@@ -46,10 +38,7 @@ def _read_mini_imagenet(folder: Path) -> Groups:
     groups: Groups = {stage: defaultdict(list) for stage in STAGES}
     for stage in STAGES:
         table = folder / f"{stage}.csv"
-        try:
-            rows = list(csv.reader(table.read_text(encoding="utf-8-sig").splitlines()))
-        except UnicodeDecodeError as error:
-            raise FewShotError(f"{table} has an unsupported text encoding. Save it as UTF-8.") from error
+        rows = csv.reader(read_text(table).splitlines())
         lines = [(n, [cell.strip() for cell in row]) for n, row in enumerate(rows, 1) if "".join(row).strip()]
         if not lines or [cell.lower() for cell in lines[0][1]] != ["filename", "label"]:
             raise FewShotError(f"{table} must start with the header filename,label and be separated by commas.")
@@ -63,10 +52,10 @@ def _read_mini_imagenet(folder: Path) -> Groups:
 def _read_omniglot(folder: Path) -> Groups:
     groups: Groups = {stage: {} for stage in STAGES}
     for part, usual_stage in (("images_background", "train"), ("images_evaluation", "test")):
-        for alphabet in _subfolders(folder / part):
+        for alphabet in subfolders(folder / part):
             stage = "val" if alphabet.name in _OMNIGLOT_VALIDATION else usual_stage
-            for character in _subfolders(alphabet):
-                groups[stage][f"{alphabet.name}/{character.name}"] = _images(character)
+            for character in subfolders(alphabet):
+                groups[stage][f"{alphabet.name}/{character.name}"] = images_in(character)
     return groups
 
 
@@ -104,7 +93,7 @@ class EpisodicSet:
                     "Split the data by class, not by image."
                 )
         for split in splits.values():
-            split.require_files()
+            require_files(split.paths)
         found = sum(len(split.classes) for split in splits.values()), sum(len(split) for split in splits.values())
         warn_if_partial(self.title, found, self.size)
         return splits

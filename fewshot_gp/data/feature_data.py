@@ -1,8 +1,7 @@
 """The DataModule of methods on frozen encoders."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,48 +10,57 @@ from torch import Tensor
 
 from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS
 from fewshot_gp.data.base import Batches, FewShotData
-from fewshot_gp.data.encoding import CachedEncoder, digest_files
-from fewshot_gp.encoders.registry import load_encoder, parse_name
+from fewshot_gp.data.feature_sources import FeatureSource, FileSource, ImageSource, Request
 from fewshot_gp.errors import FewShotError, choose, require_at_least
 from fewshot_gp.gp.examples import Examples, Features
-from fewshot_gp.gp.kernels import unit
-from fewshot_gp.predictors.saved import EncoderRecord
-
-log = logging.getLogger(__name__)
+from fewshot_gp.predictors.memory import ProblemSize
 
 _TEST_ROWS = 1024
 
 
 class FeatureBatch(NamedTuple):
-    """M test images: their features, labels [M] and numbers [M]."""
+    """M test images: their features, labels [M] and numbers [M], and the classes that are scored, if not all."""
 
     features: Features
     labels: Tensor
     items: Tensor
+    scored: Tensor | None
 
 
 class FeatureData(FewShotData):
     """A seeded k-shot training set and the whole test set, as the features of frozen encoders.
 
     Args:
-        dataset: The data set's name.
-        encoders: Such as `[open_clip:RN50-quickgelu:openai, timm:resnet18.a1_in1k, hf:facebook/dinov2-small]`.
-            The first open_clip entry also gives the prior mean.
-        shots: Training images a class.
-        templates: Prompts with `{}` for the class name. By default, the data set's usual one.
+        dataset: The data set's name, or `features` for the feature file at `path`.
+        path: An .npz feature file.
+        encoders: Such as `[clip_rn50, dino_rn50, timm:resnet18.a1_in1k, hf:facebook/dinov2-small]`. The first from
+            open_clip also gives the prior mean. For a feature file, which of its encoders to use: by default all.
+        shots: Training images a class. With null, all of them.
+        templates: Prompts with `{}` for the class name. By default, the data set's usual ones.
+        sentences: Instead of templates, sentences a class: `paper`, or a JSON file that maps class names to lists.
+        synthetic_path: Class folders of extra training images, which are never held out.
+        synthetic_shots: How many of those a class. By default 8 up to 4 shots, and 2 beyond.
+        train_crops: Average each training image's features over this many random crops. 0 takes the centre.
+        max_val_images: A larger validation set is subsampled, evenly over classes. 0 leaves it unused.
         batch_size: Images that go through an encoder at once.
     """
 
     train: Examples
+    validation: Examples | None
     test: Examples
-    classes: list[str]
 
     def __init__(
         self,
         dataset: str,
-        encoders: list[str],
-        shots: int = 16,
+        path: str | None = None,
+        encoders: list[str] | None = None,
+        shots: int | None = 16,
         templates: list[str] | None = None,
+        sentences: str | None = None,
+        synthetic_path: str | None = None,
+        synthetic_shots: int | None = None,
+        train_crops: int = 0,
+        max_val_images: int = 4096,
         batch_size: int = 16,
         root: str = "data",
         cache_dir: str | None = None,
@@ -61,61 +69,42 @@ class FeatureData(FewShotData):
         seed: int = 0,
     ) -> None:
         super().__init__(root, cache_dir, download, num_workers, seed)
-        require_at_least(1, "data", shots=shots, batch_size=batch_size)
-        self.dataset = choose("data set for a method on frozen encoders", dataset, ADAPTATION_SETS)
-        if not encoders:
-            raise FewShotError(
-                'data.encoders is empty. Give at least one, as in --data.encoders "[timm:resnet18.a1_in1k]".'
+        require_at_least(1, "data", shots=1 if shots is None else shots, batch_size=batch_size)
+        require_at_least(0, "data", train_crops=train_crops, max_val_images=max_val_images)
+        self.shots, self.max_val_images = shots, max_val_images
+        images = choose("data set for a method on frozen encoders", dataset, {**ADAPTATION_SETS, "features": None})
+        self.source: FeatureSource
+        if images is not None:
+            if path is not None:
+                raise FewShotError(
+                    f"data.path does not apply to {dataset}. Use data.root, or --config gp_features.yaml."
+                )
+            self.source = ImageSource(
+                images, encoders or [], templates, sentences, synthetic_path, synthetic_shots, train_crops, batch_size
             )
-        libraries = [parse_name(name)[0] for name in encoders]
-        self.prior_encoder = libraries.index("open_clip") if "open_clip" in libraries else None
-        if templates is not None and self.prior_encoder is None:
-            raise FewShotError(
-                "data.templates needs an open_clip encoder, which reads them. Add one, or remove the key."
-            )
-        if templates is not None and not (templates and all("{}" in template for template in templates)):
-            raise FewShotError("data.templates must list prompts that each hold {} where the class name goes.")
-        self.templates = templates or [self.dataset.template]
-        self.encoder_names, self.shots, self.batch_size = encoders, shots, batch_size
-        self.encoders: list[EncoderRecord] = []
-        self.text_embeddings: Tensor | None = None
-        self.tuning_steps = 1  # The method sets this.
+        else:
+            if path is None:
+                raise FewShotError("Give the feature file as --data.path FILE.npz.")
+            if templates or sentences or synthetic_path or synthetic_shots or train_crops:
+                raise FewShotError(
+                    "data.templates, sentences, synthetic_path, synthetic_shots and train_crops need images, "
+                    "and do not apply to a feature file."
+                )
+            self.source = FileSource(Path(path).expanduser(), encoders)
+
+        # The method sets these.
+        self.tuning_steps, self.wants_validation = 1, True
+        self.admit: Callable[[ProblemSize], None] = lambda size: None
 
     def _load(self, device: torch.device) -> None:
-        splits = self.dataset.load(self.root, self.download)
-        train, test = splits["train"].k_shot(self.shots, self.seed), splits["test"]
-        train.require_files()
-        test.require_files()
-        self.classes = list(train.classes)
-        features = self._encode([*train.paths, *test.paths], device)
-        both = Examples(features, torch.tensor([*train.labels, *test.labels]), len(self.classes))
-        self.train, self.test = both.select(slice(len(train))), both.select(slice(len(train), None))
-
-    def _encode(self, paths: Sequence[Path], device: torch.device) -> Features:
-        # All are loaded first, so that a wrong name fails before any long work.
-        encoders = [load_encoder(name) for name in self.encoder_names]
-        self.encoders = [EncoderRecord(n, e.weights_digest) for n, e in zip(self.encoder_names, encoders, strict=True)]
-        digests = digest_files(paths, self.workers)
-        encoded, prior = [], None
-        for position, name in enumerate(self.encoder_names):
-            encoder = CachedEncoder(name, encoders.pop(0), self.cache_dir, device, self.batch_size, self.workers)
-            encoded.append(encoder.images(paths, digests))
-            log.info(
-                f"{name}: encoded {encoder.encoded:,} images, and took {len(paths) - encoder.encoded:,} from the cache."
-            )
-            if position == self.prior_encoder:
-                self.text_embeddings = encoder.class_embeddings([self._prompts(label) for label in self.classes])
-                prior = unit(encoded[-1]) @ self.text_embeddings.mT
-        if prior is None:
-            log.warning("No encoder is from open_clip, so there is no zero-shot classifier: its prior mean is zero.")
-        return Features(tuple(encoded), prior)
-
-    def _prompts(self, class_name: str) -> list[str]:
-        return [template.replace("{}", class_name.replace("_", " ")) for template in self.templates]
+        request = Request(self.shots, self.max_val_images if self.wants_validation else 0, self.admit)
+        stages = self.source.load(self, request, device)
+        self.train, self.validation, self.test = stages["train"], stages.get("val"), stages["test"]
+        self.admit(ProblemSize.of(self.train, self.validation))
 
     def describe(self) -> str:
-        task = f"{len(self.classes)} classes, {self.shots}-shot"
-        return f"{self.dataset.title}, {task}, {len(self.test.labels):,} test images"
+        shots = f"{len(self.train.labels):,} training images" if self.shots is None else f"{self.shots}-shot"
+        return f"{self.source.title}, {self.train.classes:,} classes, {shots}, {len(self.test.labels):,} test images"
 
     def train_dataloader(self) -> Batches:
         """One item a tuning step. Every step uses the whole training set, which the method holds."""
@@ -126,6 +115,8 @@ class FeatureData(FewShotData):
 
         def batch(number: int) -> FeatureBatch:
             rows = slice(number * _TEST_ROWS, (number + 1) * _TEST_ROWS)
-            return FeatureBatch(self.test.features.select(rows), self.test.labels[rows], numbers[rows])
+            return FeatureBatch(
+                self.test.features.select(rows), self.test.labels[rows], numbers[rows], self.source.scored
+            )
 
         return Batches(math.ceil(len(numbers) / _TEST_ROWS), batch)

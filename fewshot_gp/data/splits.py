@@ -1,6 +1,7 @@
 """Lists of labelled image files, and seeded k-shot subsets of them."""
 
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +17,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Split:
-    """Image files with labels, which index `classes`."""
+    """Image files with labels, which index `classes`. Files that were `listed_from_disk` are known to exist."""
 
     paths: Sequence[Path]
     labels: Sequence[int]
     classes: Sequence[str]
+    listed_from_disk: bool = False
 
     @classmethod
     def from_groups(cls, groups: Mapping[str, Sequence[Path]]) -> Self:
@@ -33,33 +35,64 @@ class Split:
         return len(self.paths)
 
     def rows_by_class(self) -> list[np.ndarray]:
-        labels = np.asarray(self.labels, dtype=np.int64)
-        counts = np.bincount(labels, minlength=len(self.classes))
-        return np.split(np.argsort(labels, kind="stable"), counts.cumsum()[:-1])
+        return rows_by_class(self.labels, len(self.classes))
+
+    def folder_names(self) -> list[str]:
+        """For each class, the name of a folder that holds one of its images."""
+        example = dict(zip(self.labels, self.paths, strict=True))
+        return [example[label].parent.name if label in example else "" for label in range(len(self.classes))]
+
+    def select(self, rows: Sequence[int]) -> "Split":
+        return Split([self.paths[row] for row in rows], [self.labels[row] for row in rows], self.classes)
 
     def require_images(self, minimum: int, need: str, remedy: str) -> None:
-        """Refuse classes with fewer than `minimum` images. `need` says who needs them, and `remedy` what to do."""
-        counts = [len(rows) for rows in self.rows_by_class()]
-        if short := [
-            f"{name} has {count}" for name, count in zip(self.classes, counts, strict=True) if count < minimum
-        ]:
-            raise FewShotError(f"Too few images: {need} {minimum} a class, but {listing(short)}. {remedy}")
+        require_rows(self.labels, self.classes, minimum, need, remedy)
 
-    def require_files(self) -> None:
-        if absent := [path for path in self.paths if not path.is_file()]:
-            raise FewShotError(
-                f"The data set lists images that are not there: {listing(absent)}. Restore them, or unpack it again."
-            )
+    def k_shot(self, shots: int | None, seed: int) -> "Split":
+        return self.select(k_shot_rows(self.labels, self.classes, shots, seed))
 
-    def k_shot(self, shots: int, seed: int) -> "Split":
-        """`shots` random images of each class. For one seed, fewer shots give a subset of more."""
-        self.require_images(shots, "data.shots asks for", "Lower --data.shots, or add training images.")
-        rows = [
-            row
-            for label, members in enumerate(self.rows_by_class())
-            for row in generator(seed, "shots", label).permutation(members)[:shots]
-        ]
-        return Split([self.paths[row] for row in rows], [self.labels[row] for row in rows], self.classes)
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
+
+
+def images_in(folder: Path) -> list[Path]:
+    suffixes = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+    return [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
+
+
+def plain_name(name: str) -> str:
+    """A class name as it is matched: whatever its letter case, underscores, slashes and form of accents."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("/", " ").split())
+
+
+def require_files(paths: Sequence[Path]) -> None:
+    if absent := [path for path in paths if not path.is_file()]:
+        raise FewShotError(
+            f"The data set lists images that are not there: {listing(absent, 10)}. Restore them, or unpack it again."
+        )
+
+
+def rows_by_class(labels: Sequence[int], classes: int) -> list[np.ndarray]:
+    array = np.asarray(labels, dtype=np.int64)
+    return np.split(np.argsort(array, kind="stable"), np.bincount(array, minlength=classes).cumsum()[:-1])
+
+
+def require_rows(labels: Sequence[int], classes: Sequence[str], minimum: int, need: str, remedy: str) -> None:
+    """Refuse classes with fewer than `minimum` images. `need` says who needs them, and `remedy` what to do."""
+    counts = np.bincount(np.asarray(labels, dtype=np.int64), minlength=len(classes))
+    if short := [f"{name} has {count}" for name, count in zip(classes, counts, strict=True) if count < minimum]:
+        raise FewShotError(f"Too few images: {need} {minimum} a class, but {listing(short)}. {remedy}")
+
+
+def k_shot_rows(labels: Sequence[int], classes: Sequence[str], shots: int | None, seed: int) -> list[int]:
+    """`shots` random rows of each class, or with None all rows. For one seed, fewer shots give a subset of more."""
+    if shots is None:
+        require_rows(labels, classes, 1, "training needs", "Add training images, or remove the class.")
+        return list(range(len(labels)))
+    require_rows(labels, classes, shots, "data.shots asks for", "Lower --data.shots, or add training images.")
+    members = rows_by_class(labels, len(classes))
+    return [int(row) for c, rows in enumerate(members) for row in generator(seed, "shots", c).permutation(rows)[:shots]]
 
 
 def warn_if_partial(title: str, found: tuple[int, int], published: tuple[int, int]) -> None:

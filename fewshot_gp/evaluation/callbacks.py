@@ -1,12 +1,16 @@
 """Turning test predictions into the figures of `metrics.json`."""
 
+import logging
 from typing import Any, NamedTuple
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from fewshot_gp.evaluation.metrics import Accuracy, EpisodeSpread, ExpectedCalibrationError, NegativeLogLikelihood
 from fewshot_gp.predictors.base import Prediction
+
+log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -23,6 +27,15 @@ class Outcome(NamedTuple):
     labels: Tensor
     zero_shot: Tensor | None = None
     episodic: bool = False
+
+    def among(self, classes: Tensor) -> "Outcome":
+        """As if only the sorted `classes` [K] existed. They must include every label."""
+        scores, raw, probabilities = (part[:, classes] for part in self.prediction[:3])
+        probabilities = probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny)
+        probabilities = probabilities / probabilities.sum(-1, keepdim=True)
+        prediction = self.prediction._replace(scores=scores, raw_probabilities=raw, probabilities=probabilities)
+        zero_shot = None if self.zero_shot is None else self.zero_shot[:, classes]
+        return Outcome(prediction, torch.searchsorted(classes, self.labels), zero_shot, self.episodic)
 
 
 class Scoreboard(Callback):
@@ -67,4 +80,9 @@ class Scoreboard(Callback):
                 value = metric.compute()
                 values.update(value if isinstance(value, dict) else {name: value})
         self.results = {name: float(value) for name, value in values.items()}
+        if self.results["accuracy"] < (prior := self.results.get("zero_shot_accuracy", 0)):
+            log.warning(
+                f"The model ended below its prior: {self.results['accuracy']:.2%}, where the zero-shot classifier "
+                f"alone has {prior:.2%}. Check the training labels, or add images."
+            )
         pl_module.log_dict({f"test/{name}": value for name, value in self.results.items()})

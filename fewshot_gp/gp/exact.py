@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fewshot_gp.errors import FewShotError
+
 
 class ExactPosterior(NamedTuple):
     """With `A = K + σ²I` and residuals `R = Y − m(X)`.
@@ -30,6 +32,16 @@ class ExactPosterior(NamedTuple):
         explained = torch.linalg.solve_triangular(self.factor, cross.mT, upper=False).square().sum(0)
         return (prior_variance - explained.double()).clamp_min(0)
 
+    def covariance(self, cross: Tensor, prior_covariance: Tensor) -> Tensor:
+        """`K** − K*ᵀ A⁻¹ K*`, from [M, N] and [M, M] to float64 [M, M]."""
+        half = torch.linalg.solve_triangular(self.factor, cross.mT, upper=False).double()
+        covariance = torch.addmm(prior_covariance.double(), half.mT, half, alpha=-1)
+        return (covariance + covariance.mT) / 2
+
+    def leave_one_out(self, targets: Tensor) -> Tensor:
+        """Each training row's posterior mean given the others, `Y − A⁻¹R / diag(A⁻¹)`, from `Y` [N, C] to [N, C]."""
+        return targets - self.weights / torch.cholesky_inverse(self.factor).diagonal()[:, None]
+
     def log_marginal_likelihood(self, residuals: Tensor) -> Tensor:
         """`−½ [tr(Rᵀ A⁻¹ R) + C log|A| + N C log 2π]`, for the residuals [N, C] that were conditioned on."""
         rows, outputs = residuals.shape
@@ -38,21 +50,31 @@ class ExactPosterior(NamedTuple):
         return -0.5 * (fit + outputs * log_determinant + rows * outputs * math.log(2 * math.pi))
 
 
-def add_noise(kernel: Tensor, noise: Tensor | float) -> Tensor:
-    """`A = K + σ²I`, [N, N]."""
-    return kernel.diagonal_scatter(kernel.diagonal() + noise)
+def cholesky(matrix: Tensor) -> Tensor:
+    """The factor of `A`, of which only the lower triangle is read."""
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if failed:
+        raise FewShotError(
+            "The kernel matrix is not positive definite at this precision. Lower the learning rate, or use float64: "
+            '--trainer.precision 64, or dtype="float64" in Python.'
+        )
+    return factor
 
 
 def condition(kernel: Tensor, residuals: Tensor, noise: Tensor | float) -> ExactPosterior:
-    """The posterior given the kernel [N, N], the residuals [N, C] and the noise variance `σ²`."""
-    factor = torch.linalg.cholesky(add_noise(kernel, noise))
+    """The posterior given the kernel [N, N], the residuals [N, C] and the noise variance `σ²`.
+
+    Only the lower triangle of `kernel` is read. It is overwritten with `A`, since a copy may take gigabytes.
+    """
+    kernel.diagonal().add_(noise)
+    factor = cholesky(kernel)
     return ExactPosterior(factor, torch.cholesky_solve(residuals, factor))
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, right: Tensor) -> Tensor:
-        factor = torch.linalg.cholesky(matrix)
+        factor = cholesky(matrix)
         solution = torch.cholesky_solve(right, factor)
         ctx.save_for_backward(factor, solution)
         return solution

@@ -25,9 +25,8 @@ class Features(NamedTuple):
         return Features(tuple(x[rows] for x in self.encoded), None if self.prior is None else self.prior[rows])
 
     def to(self, target: torch.device | torch.dtype) -> "Features":
-        return Features(
-            tuple(x.to(target) for x in self.encoded), None if self.prior is None else self.prior.to(target)
-        )
+        prior = None if self.prior is None else self.prior.to(target)
+        return Features(tuple(x.to(target) for x in self.encoded), prior)
 
 
 class Examples(NamedTuple):
@@ -37,17 +36,25 @@ class Examples(NamedTuple):
         features: N rows.
         labels: Class numbers, [N].
         classes: C.
+        synthetic: A mask [N] of the rows that are trained on but never held out, or None. They come last.
     """
 
     features: Features
     labels: Tensor
     classes: int
+    synthetic: Tensor | None = None
 
     def select(self, rows: Tensor | slice) -> "Examples":
-        return Examples(self.features.select(rows), self.labels[rows], self.classes)
+        synthetic = None if self.synthetic is None else self.synthetic[rows]
+        return Examples(self.features.select(rows), self.labels[rows], self.classes, synthetic)
 
-    def to(self, device: torch.device) -> "Examples":
-        return Examples(self.features.to(device), self.labels.to(device), self.classes)
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Examples":
+        synthetic = None if self.synthetic is None else self.synthetic.to(device)
+        return Examples(self.features.to(device).to(dtype), self.labels.to(device), self.classes, synthetic)
+
+    def real(self) -> Tensor:
+        """A mask, [N]."""
+        return torch.ones_like(self.labels, dtype=torch.bool) if self.synthetic is None else ~self.synthetic
 
     def counts(self) -> Tensor:
         """The number of rows of each class, [C]."""
@@ -55,4 +62,13 @@ class Examples(NamedTuple):
 
     def one_hot(self) -> Tensor:
         """The labels as [N, C], in the features' type."""
-        return torch.nn.functional.one_hot(self.labels, self.classes).to(self.features.encoded[0].dtype)
+        zeros = self.features.encoded[0].new_zeros(len(self.labels), self.classes)
+        return zeros.scatter_(1, self.labels[:, None], 1)
+
+
+def concatenate(first: Examples, second: Examples) -> Examples:
+    pairs = zip(first.features.encoded, second.features.encoded, strict=True)
+    priors = [prior for prior in (first.features.prior, second.features.prior) if prior is not None]
+    features = Features(tuple(torch.cat(pair) for pair in pairs), torch.cat(priors) if priors else None)
+    synthetic = ~torch.cat([first.real(), second.real()])
+    return Examples(features, torch.cat([first.labels, second.labels]), first.classes, synthetic)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
-from fewshot_gp.calibration.temperature import fit_temperature
+from fewshot_gp.calibration.fitting import fit_temperature
 from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, TrainingBatch
 from fewshot_gp.errors import FewShotError, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome

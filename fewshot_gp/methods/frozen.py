@@ -7,58 +7,92 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.feature_data import FeatureBatch, FeatureData
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.base import Method
 from fewshot_gp.predictors.base import FeaturePredictor
+from fewshot_gp.predictors.memory import ProblemSize, require_fit
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.predictors.tuner import Tuner
 
 
 class FrozenFeatureMethod(Method):
-    """One epoch takes the steps of the `Tuner` that a subclass builds."""
+    """One epoch takes the steps of the `Tuner` that a subclass builds.
+
+    Attributes:
+        uses_validation: Whether the data set's validation images are worth encoding.
+    """
 
     data_class = FeatureData
     trainer_defaults: ClassVar[dict[str, Any]] = {"max_epochs": 1, "log_every_n_steps": 1}
     resumable = False  # The features are cached, and tuning again is quick.
+    uses_validation = True
 
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
 
     @abstractmethod
-    def build_tuner(self, train: Examples) -> Tuner: ...
+    def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> Tuner: ...
+
+    def bytes_needed(self, size: ProblemSize) -> int:
+        """The fit's peak memory. This is a linear method's: a few copies of the features, and two D × D matrices."""
+        width = sum(size.widths)
+        return size.bytes_a_number * (4 * (size.rows + size.validation_rows) * (width + size.classes) + 2 * width**2)
 
     @property
     def data(self) -> FeatureData:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
+    def declare_needs(self, data: FewShotData, device: torch.device | None = None, precision: str = "32-true") -> None:
+        def admit(size: ProblemSize) -> None:
+            if device is not None:
+                size = size._replace(bytes_a_number=_dtype(precision).itemsize)
+                require_fit(self.bytes_needed(size), size, device)
+
+        assert isinstance(data, FeatureData)
+        data.wants_validation, data.admit = self.uses_validation, admit
+
+    def prepare_data(self) -> None:
+        self.declare_needs(self.data, self.trainer.strategy.root_device, self.trainer.precision)
+
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            dtype = torch.float64 if self.trainer.precision == "64-true" else torch.float32
-            train = self.data.train.to(self.trainer.strategy.root_device)
-            self.tuner = self.build_tuner(train._replace(features=train.features.to(dtype)))
-            self.data.tuning_steps = self.tuner.steps
+            data, target = self.data, (self.trainer.strategy.root_device, _dtype(self.trainer.precision))
+            validation = None if data.validation is None else data.validation.to(*target)
+            self.tuner = self.build_tuner(data.train.to(*target), validation, data.seed)
+            data.tuning_steps = self.tuner.steps
 
-    def configure_optimizers(self) -> Optimizer:
+    def configure_optimizers(self) -> Optimizer | None:
         return self.tuner.make_optimizer()
 
     def training_step(self, batch: Tensor, batch_index: int) -> None:
-        for name, value in self.tuner.step(cast(Optimizer, self.optimizers())).items():
+        optimizer, step = cast(Optimizer, self.optimizers()), self.global_step
+        for name, value in self.tuner.step(optimizer).items():
             self.log(f"train/{name}", value, prog_bar=True)
+        if self.global_step == step:  # Lightning counts an optimizer's steps, and a search takes none.
+            optimizer.step()
         if self.tuner.converged:
             self.trainer.should_stop = True
 
     def calibrated_model(self) -> SavedModel:
-        data = self.data
+        source = self.data.source
         predictor = self.tuner.predictor()
-        return SavedModel(self.name, predictor, data.classes, data.encoders, data.prior_encoder, data.text_embeddings)
+        del self.tuner  # Its matrices are as large as the model's own.
+        return SavedModel(
+            self.name, predictor, source.classes, source.encoders, source.prior_encoder, source.text_embeddings
+        )
 
     def adopt(self, model: SavedModel) -> None:
         self.predictor = cast(FeaturePredictor, model.predictor)
 
     def test_step(self, batch: FeatureBatch, batch_index: int) -> dict[str, Outcome]:
         with torch.autocast(self.device.type, enabled=False):
-            prediction = self.predictor.predict(batch.features, batch.items)
-        return {"outcome": Outcome(prediction, batch.labels, batch.features.prior)}
+            outcome = Outcome(self.predictor.predict(batch.features, batch.items), batch.labels, batch.features.prior)
+        return {"outcome": outcome if batch.scored is None else outcome.among(batch.scored)}
+
+
+def _dtype(precision: str) -> torch.dtype:
+    return torch.float64 if precision == "64-true" else torch.float32

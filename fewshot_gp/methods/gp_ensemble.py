@@ -1,24 +1,55 @@
 """The GP ensemble: Miao et al., "Bayesian Exploration of Pre-trained Models for Low-shot Image Classification"."""
 
-from fewshot_gp.errors import require_at_least
+import logging
+
+from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
-from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
+from fewshot_gp.predictors.memory import ProblemSize
+from fewshot_gp.predictors.recipes import Recipe, RecipeName
+from fewshot_gp.predictors.tuner import Tuner
+
+log = logging.getLogger(__name__)
 
 
 class GPEnsemble(FrozenFeatureMethod):
     """Exact GP regression with one kernel an encoder, and the zero-shot classifier in the prior mean.
 
     Args:
-        steps: The most L-BFGS iterations. Tuning stops sooner once it has converged.
+        recipe: `default` needs no validation set and no strong prior. `paper` is the published recipe.
+        steps: Tuning steps: by default at most 30 of L-BFGS, or the paper's 100 of Adam.
+        lr: Paper only: Adam's learning rate, 0.01.
+        mean: Paper only: the prior mean. By default clip if there is a zero-shot classifier, else zero.
+        kernel: Paper only: the base kernel, rbf by default.
+        lengths: Paper only: one length a feature, which is the default, or one an encoder.
+        objective: Paper only: the likelihood. By default predictive, if any row can be held out.
     """
 
     name = "gp_ensemble"
 
-    def __init__(self, steps: int = 30) -> None:
+    def __init__(
+        self,
+        recipe: RecipeName = "default",
+        steps: int | None = None,
+        lr: float | None = None,
+        mean: Mean | None = None,
+        kernel: Kernel | None = None,
+        lengths: Lengths | None = None,
+        objective: Objective | None = None,
+    ) -> None:
         super().__init__()
-        require_at_least(1, "model", steps=steps)
-        self.steps = steps
+        self.recipe = Recipe(recipe, steps, lr, mean, kernel, lengths, objective)
+        self.uses_validation = self.recipe.uses_validation
 
-    def build_tuner(self, train: Examples) -> EnsembleTuner:
-        return EnsembleTuner(train, self.steps)
+    def bytes_needed(self, size: ProblemSize) -> int:
+        return self.recipe.bytes_needed(size)
+
+    def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> Tuner:
+        if train.features.prior is None and self.recipe.mean is None:
+            log.warning("With no open_clip encoder and no prior scores, the zero-shot prior mean is zero.")
+        return self.recipe.tuner(train, validation, seed)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self.recipe.recipe == "paper" and self.data.source.departs_from_paper_prompts:
+            log.warning("The prompts are not the paper's sentences, so the figures are not comparable with its own.")

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from fewshot_gp.gp.ensemble.folds import make_folds
+from fewshot_gp.gp.ensemble.folds import confidence_gain, make_folds
+from fewshot_gp.gp.ensemble.model import structure_weights
 from fewshot_gp.gp.ensemble.objective import SCALARS, HeldOutLoss, decode
 from fewshot_gp.gp.ensemble.one_shot import one_shot_rule
 from fewshot_gp.gp.examples import Examples
@@ -16,20 +17,24 @@ from fewshot_gp.predictors.tuner import Tuner
 log = logging.getLogger(__name__)
 
 # In nats a held-out row.
-_TOLERANCE = 1e-4
+_TOLERANCE = 2e-5
+# Large enough for tuning to bring back an encoder that looks like noise, but is not.
+_SMALLEST_START_WEIGHT = 0.05
 
 
 class EnsembleTuner(Tuner):
     """L-BFGS on the folds' summed, class-balanced cross-entropy plus `½‖t‖²`. A step is one iteration."""
 
-    def __init__(self, train: Examples, steps: int) -> None:
+    def __init__(self, train: Examples, steps: int = 30) -> None:
         super().__init__()
         self.train_set = train
         encoded = train.features.encoded
         self.point = nn.Parameter(encoded[0].new_zeros(SCALARS + len(encoded)))
-        self.losses = [HeldOutLoss(train, fold) for fold in make_folds(train.labels, train.classes)]
+        self.weights = structure_weights(train.features, _SMALLEST_START_WEIGHT)
+        self.losses = [HeldOutLoss(train, fold) for fold in make_folds(train)]
         self.evidence = max(1.0, sum(float(loss.weights.sum()) for loss in self.losses))
-        self.steps = steps if self.losses else 1
+        self.tunes = bool(self.losses)
+        self.steps = steps if self.tunes else 1
         self._evaluated: dict[tuple[float, ...], tuple[Tensor, Tensor]] = {}
         self._small_steps = 0
 
@@ -42,7 +47,7 @@ class EnsembleTuner(Tuner):
         after = self._evaluate()
         self._small_steps = self._small_steps + 1 if before - after < _TOLERANCE else 0
         self.converged = self._small_steps >= 2
-        return {"loss": after} if self.losses else {}
+        return {"loss": after} if self.tunes else {}
 
     def _evaluate(self) -> float:
         """The objective a held-out row, with its gradient left in `point.grad`."""
@@ -52,7 +57,7 @@ class EnsembleTuner(Tuner):
             value, gradient = self.point.detach().square().sum() / 2, self.point.detach().clone()
             with torch.enable_grad(), torch.autocast(self.point.device.type, enabled=False):
                 for held_out_loss in self.losses:  # One fold's graph at a time, to bound memory.
-                    loss = held_out_loss(*decode(self.point))
+                    loss = held_out_loss(*decode(self.point, self.weights))
                     gradient += torch.autograd.grad(loss, self.point)[0]
                     value += loss.detach()
             self._evaluated[key] = value / self.evidence, gradient / self.evidence
@@ -61,12 +66,13 @@ class EnsembleTuner(Tuner):
         return float(value)
 
     def predictor(self) -> GPEnsemblePredictor:
-        hyper, link = decode(self.point.detach().to(self.train_set.labels.device))
-        if self.losses:
-            return GPEnsemblePredictor(self.train_set, hyper, {"power": float(link.power), "width": float(link.width)})
+        hyper, link = decode(self.point.detach().to(self.train_set.labels.device), self.weights)
+        self.losses = []  # Their cosines are larger than the final kernel.
+        if self.tunes:
+            power = float(link.power) * confidence_gain(self.train_set)
+            return GPEnsemblePredictor(self.train_set, hyper, {"power": power, "width": float(link.width)})
         log.warning(
             "With one image a class, none can be held out. Probabilities are calibrated by the one-shot rule, "
-            "from the gaps between wrong classes, and are less reliable than with two or more."
+            "from the scores of held-out classes, and are less reliable than with two or more."
         )
-        hyper, temperature = one_shot_rule(self.train_set, hyper)
-        return GPEnsemblePredictor(self.train_set, hyper, {"temperature": temperature})
+        return GPEnsemblePredictor(self.train_set, *one_shot_rule(self.train_set, hyper))

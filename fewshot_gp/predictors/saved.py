@@ -2,19 +2,20 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from fewshot_gp import __version__
 from fewshot_gp.errors import FewShotError, brief, choose
-from fewshot_gp.files import atomic, read_versioned, write_json
+from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
 from fewshot_gp.predictors.base import Predictor
 from fewshot_gp.predictors.cdkt import CDKTPredictor
 from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
+from fewshot_gp.predictors.linear import LinearPredictor
+from fewshot_gp.predictors.paper_gp import PaperPredictor
 from fewshot_gp.predictors.protonet import PrototypePredictor
 
 FORMAT_VERSION = 1
@@ -22,16 +23,17 @@ _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
 _PREFIX = "predictor."
 
 PREDICTORS: dict[str, type[Predictor]] = {
-    predictor.kind: predictor for predictor in (GPEnsemblePredictor, CDKTPredictor, PrototypePredictor)
+    predictor.kind: predictor
+    for predictor in (GPEnsemblePredictor, PaperPredictor, LinearPredictor, CDKTPredictor, PrototypePredictor)
 }
 
 
 @dataclass(frozen=True)
 class EncoderRecord:
-    """A frozen encoder is stored as its name and the SHA-256 of its weights."""
+    """A frozen encoder is stored as its name and the SHA-256 of its weights, which a feature file does not give."""
 
     name: str
-    weights_sha256: str
+    weights_sha256: str | None
 
 
 @dataclass
@@ -45,20 +47,22 @@ class SavedModel:
         encoders: The frozen encoders, in the order of the predictor's features.
         prior_encoder: The position in `encoders` of the one whose zero-shot scores are the prior.
         text_embeddings: That encoder's unit class embeddings, [C, D].
+        parameters: The arguments of the estimator that fitted it, if one did.
     """
 
     method: str
     predictor: Predictor
-    classes: list[str] = field(default_factory=list)
+    classes: list[Any] = field(default_factory=list)
     encoders: list[EncoderRecord] = field(default_factory=list)
     prior_encoder: int | None = None
     text_embeddings: Tensor | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
 
-    def save(self, folder: str | Path) -> None:
-        """Write the folder, whole or not at all. It must be new or empty."""
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write the two files into `folder`, and leave any others there alone."""
         folder = Path(folder)
-        if folder.exists() and any(folder.iterdir()):
-            raise FewShotError(f"{folder} is not empty. Remove it, or save to another folder.")
+        if not overwrite and any((folder / name).exists() for name in (_DESCRIPTION, _TENSORS)):
+            raise FewShotError(f"{folder} already holds a model. Save to another folder, or pass overwrite=True.")
         settings, tensors = self.predictor.export()
         tensors = {_PREFIX + key: tensor for key, tensor in tensors.items()}
         if self.text_embeddings is not None:
@@ -71,13 +75,15 @@ class SavedModel:
             "settings": settings,
             "encoders": [asdict(encoder) for encoder in self.encoders],
             "prior_encoder": self.prior_encoder,
+            "parameters": self.parameters,
             "classes": self.classes,
         }
         # safetensors wants plain strides, and no two tensors on one storage.
         copies = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
-        with atomic(folder) as scratch:
-            write_json(scratch / _DESCRIPTION, description)
-            (scratch / _TENSORS).write_bytes(safetensors.torch.save(copies))
+        # Both are written before either is renamed, so a full disk leaves an earlier model whole.
+        with atomic(folder / _DESCRIPTION) as json_file, atomic(folder / _TENSORS) as tensor_file:
+            tensor_file.write_bytes(safetensors.torch.save(copies))
+            write_json(json_file, description | {"tensors_sha256": file_digest(tensor_file).hex()})
 
     @classmethod
     def load(cls, folder: str | Path, device: torch.device | str = "cpu") -> Self:
@@ -86,6 +92,8 @@ class SavedModel:
             raise FewShotError(f"{folder} is not a saved model: it has no {_DESCRIPTION}. Give a run's model/ folder.")
         description = read_versioned(folder / _DESCRIPTION, FORMAT_VERSION)
         try:
+            if file_digest(folder / _TENSORS).hex() != description["tensors_sha256"]:
+                raise FewShotError(f"The model in {folder} is damaged: {_TENSORS} is not the file that was saved.")
             tensors = safetensors.torch.load_file(folder / _TENSORS, device=str(device))
             own = {key.removeprefix(_PREFIX): x for key, x in tensors.items() if key.startswith(_PREFIX)}
             predictor = choose("predictor", description["predictor"], PREDICTORS).restore(description["settings"], own)
@@ -96,6 +104,7 @@ class SavedModel:
                 encoders=[EncoderRecord(**encoder) for encoder in description["encoders"]],
                 prior_encoder=description["prior_encoder"],
                 text_embeddings=tensors.get("text_embeddings"),
+                parameters=description["parameters"],
             )
-        except (SafetensorError, FileNotFoundError, KeyError) as error:
+        except (FileNotFoundError, KeyError) as error:
             raise FewShotError(f"The model in {folder} is damaged or incomplete: {brief(error)}") from error

@@ -1,6 +1,7 @@
 """Fitting on frozen features, one step at a time."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -19,12 +20,13 @@ class Tuner(nn.Module, ABC):
     steps: int
     converged: bool = False
 
-    @abstractmethod
-    def make_optimizer(self) -> Optimizer: ...
+    def make_optimizer(self) -> Optimizer | None:
+        """None for a search that follows no gradient."""
+        return None
 
     @abstractmethod
-    def step(self, optimizer: Optimizer) -> dict[str, float]:
-        """Take one step, with one call of `optimizer.step`. Returns values to log."""
+    def step(self, optimizer: Any) -> dict[str, float]:
+        """Take one step, with one call of `optimizer.step` if it made one. Returns values to log."""
 
     @abstractmethod
     def predictor(self) -> FeaturePredictor:

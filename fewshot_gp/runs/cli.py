@@ -22,6 +22,10 @@ from fewshot_gp.runs.keys import SUPPLIED, check_keys
 
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 _SEEDS = 2**32
+_PURPOSES = {
+    "train": "Fit a few-shot classifier, calibrate it and test it.",
+    "prepare": "Fetch a run's data and weights and fill its cache, so that training needs no network.",
+}
 
 
 class _Parser(LightningArgumentParser):
@@ -36,7 +40,7 @@ class FewShotCLI(LightningCLI):
     model: Method
     datamodule: FewShotData
 
-    def __init__(self, args: list[str]) -> None:
+    def __init__(self, args: list[str], command: str = "train") -> None:
         arguments = read_arguments(args)
         self.files = [argument.path for argument in arguments if isinstance(argument, ConfigFile)]
         name = settle_method(arguments)
@@ -53,10 +57,10 @@ class FewShotCLI(LightningCLI):
             save_config_callback=None,
             parser_class=_Parser,
             parser_kwargs={
-                "prog": "python -m fewshot_gp.train",
+                "prog": f"python -m fewshot_gp.{command}",
                 "usage": "%(prog)s --config NAME_OR_PATH [--config MORE] [--key value ...]",
                 "description": (
-                    f"Fit a few-shot classifier, calibrate it and test it. The model and data keys below are those of "
+                    f"{_PURPOSES[command]} The model and data keys below are those of "
                     f"{self.method.name}; add a --config to see its method's. Shipped configs: {', '.join(shipped)}."
                 ),
                 "dump_header": [f"fewshot_gp {__version__}"],

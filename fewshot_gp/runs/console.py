@@ -19,6 +19,7 @@ _log = logging.getLogger("fewshot_gp")
 _NOISE = (
     r"Checkpoint directory .* exists and is not empty",
     r"The number of training batches .* is smaller than the logging interval",
+    r".*configure_optimizers` returned `None`",
     r"You're resuming from a checkpoint that ended before the epoch ended",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )

@@ -30,6 +30,7 @@ def run(cli: FewShotCLI) -> str:
     _check(trainer)
     with collect_warnings() as warnings:
         # The folder is untouched until the data has loaded: bad input leaves nothing, and destroys nothing.
+        cli.model.declare_needs(data, trainer.strategy.root_device, trainer.precision)
         data.load(trainer.strategy.root_device)
         with folder.claim():
             stopwatch.start()
@@ -47,6 +48,14 @@ def run(cli: FewShotCLI) -> str:
             }
             folder.finish(metrics, warnings)
     return summary(f"{cli.model.name} on {data.describe()}", metrics, warnings, folder.path)
+
+
+def prepare(cli: FewShotCLI) -> str:
+    """Fetch and cache all that the run needs. It may run on another machine, so memory and devices go unchecked."""
+    on_gpu = torch.cuda.is_available() and cli.config.trainer.accelerator != "cpu"
+    cli.model.declare_needs(cli.datamodule)
+    cli.datamodule.load("cuda" if on_gpu else "cpu")
+    return f"Ready: {cli.datamodule.describe()}. The cache is {cli.datamodule.cache_dir}."
 
 
 def _check(trainer: Trainer) -> None:

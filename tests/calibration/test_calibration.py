@@ -3,8 +3,8 @@ import torch
 from torch.nn.functional import softplus
 from torch.testing import assert_close
 
+from fewshot_gp.calibration.fitting import fit_softplus_link, fit_temperature
 from fewshot_gp.calibration.links import log_softplus_link
-from fewshot_gp.calibration.temperature import fit_temperature
 
 
 @pytest.mark.parametrize("temperature", [1e-3, 1.0, 300.0])
@@ -35,3 +35,9 @@ def test_the_softplus_link_is_finite_far_from_zero():
     output[0, 0].backward()
     assert (output.diff() > 0).all()
     assert scores.grad.isfinite().all()
+
+
+def test_the_true_softplus_link_is_found():
+    scores = 0.2 * torch.randn(20_000, 5)
+    labels = torch.distributions.Categorical(logits=log_softplus_link(scores, 2.0, 0.1)).sample()
+    assert fit_softplus_link(scores, labels) == pytest.approx({"power": 2.0, "width": 0.1}, rel=0.2)

@@ -123,3 +123,14 @@ def test_a_failed_store_leaves_nothing(paths, tmp_path):
     with pytest.raises(FewShotError, match=r"6\.bmp"):
         open_store(paths, ImageFormat(16), tmp_path / "cache", 2)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_random_crops_are_seeded_averaged_and_cached(encode, paths, tmp_path):
+    encoder = CachedEncoder("clip", encode.network, tmp_path, torch.device("cpu"), 4, 2)
+    digests = digest_files(paths, 1)
+    first = encoder.images(paths, digests, crops=3, seed=0)
+    assert (first.shape, encoder.encoded) == ((7, 16), 21)
+    assert torch.equal(encoder.images(paths[2:], digests[2:], crops=3, seed=0), first[2:])
+    assert encoder.encoded == 21
+    assert not torch.equal(encoder.images(paths, digests, crops=3, seed=1), first)
+    assert torch.cosine_similarity(first, encoder.images(paths, digests)).min() > 0.8

@@ -3,7 +3,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fewshot_gp.gp.exact import add_noise, condition, solve
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.gp.exact import condition, solve
 from fewshot_gp.gp.kernels import spherical_rbf, unit
 
 
@@ -41,6 +42,8 @@ def test_mean_variance_and_marginal_likelihood_match_gpytorch(seed):
     mean = test @ slopes + posterior.mean(kernel(test, train))
     variance = posterior.variance(kernel(test, train), sum(weights))
 
+    covariance = posterior.covariance(kernel(test, train), kernel(test, test))
+
     evidence = 0
     for c in range(3):
         model = Reference(train, y[:, c], slopes[:, c], sharpness, weights, noise)
@@ -48,15 +51,29 @@ def test_mean_variance_and_marginal_likelihood_match_gpytorch(seed):
         latent = model.eval()(test)
         assert_close(mean[:, c], latent.mean, rtol=0, atol=1e-9)
         assert_close(variance, latent.variance, rtol=0, atol=1e-9)
+        assert_close(covariance, latent.covariance_matrix, rtol=0, atol=1e-9)
     assert_close(posterior.log_marginal_likelihood(residuals), evidence, rtol=0, atol=1e-8)
 
 
 def test_the_fast_gradient_of_solve_is_right():
     root, right = torch.randn(6, 6).double().requires_grad_(), torch.randn(6, 2).double().requires_grad_()
-    assert torch.autograd.gradcheck(lambda a, r: solve(add_noise(a @ a.T, 0.5), r), (root, right))
+    assert torch.autograd.gradcheck(lambda a, r: solve(a @ a.T + torch.eye(6), r), (root, right))
 
 
 def test_variances_near_the_prior_keep_their_order_in_float32():
     posterior = condition(torch.eye(2), torch.ones(2, 1), 0.1)
     variance = posterior.variance(torch.tensor([[3e-5, 0], [2e-5, 0], [1e-5, 0]]), 1.0)
     assert variance[0] < variance[1] < variance[2] < 1
+
+
+def test_leave_one_out_equals_fitting_without_each_row():
+    x, y = torch.randn(8, 20).double(), torch.randn(8, 3).double()
+    fast = condition(x @ x.T, y, 0.3).leave_one_out(y)
+    for row in range(8):
+        rest = torch.arange(8) != row
+        assert_close(fast[row], condition(x[rest] @ x[rest].T, y[rest], 0.3).mean(x[row] @ x[rest].T))
+
+
+def test_a_matrix_that_cannot_be_factored_says_what_to_do():
+    with pytest.raises(FewShotError, match="float64"):
+        condition(torch.ones(3, 3), torch.ones(3, 1), 0.0)

@@ -4,6 +4,8 @@ from torch.testing import assert_close
 
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.evaluation.metrics import ExpectedCalibrationError
+from fewshot_gp.gp.ensemble.folds import make_folds
+from fewshot_gp.gp.ensemble.objective import HeldOutLoss, decode
 from fewshot_gp.gp.examples import Features
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
@@ -27,7 +29,9 @@ def test_predictions_equal_a_dense_gp():
         z = whiten(unit(torch.cat([train.features.encoded[e], test.features.encoded[e]])))
         kernel += hyper.weights[e] * torch.exp(-hyper.sharpness * torch.cdist(z, z) ** 2 / 2)
         prototypes = unit(torch.stack([z[:12][train.labels == c].mean(0) for c in range(3)]))
-        mean += hyper.prototype_scale * hyper.weights[e] * z @ prototypes.T
+        hubness = 0.3 * ((prototypes @ prototypes.T).sum(1) - 1) / 2
+        mean += hyper.prototype_scale * hyper.weights[e] * (z @ prototypes.T - hubness)
+    mean += hyper.rarity_scale / torch.tensor([3.0, 5, 4]).double().sqrt()
     prior = torch.cat([train.features.prior, test.features.prior])
     prior = prior - prior.mean(1, keepdim=True)
     mean = mean - mean.mean(1, keepdim=True) + hyper.prior_scale * prior / prior[:12].norm() * 12**0.5
@@ -88,3 +92,49 @@ def test_the_variance_is_larger_far_from_the_data():
 def test_a_model_with_a_prior_needs_it_for_new_rows():
     with pytest.raises(FewShotError, match="prior scores"):
         fit(clusters([2, 2], prior=1)).predict(clusters([1, 1]).features)
+
+
+def test_the_written_out_gradient_of_the_held_out_loss_is_right():
+    train = clusters([3, 5, 2], spread=2, prior=2, dtype=torch.float64)
+    loss, weights = HeldOutLoss(train, make_folds(train)[0]), torch.tensor([0.3, 0.7]).double()
+    point = (0.3 * torch.randn(9).double()).requires_grad_()
+    assert torch.autograd.gradcheck(lambda t: loss(*decode(t, weights)), point)
+
+
+def test_tuning_converges_before_its_last_step():
+    tuner = EnsembleTuner(clusters([8] * 10, spread=2.5, prior=1))
+    tuner.fit()
+    assert tuner.converged
+    assert tuner.point.grad.abs().max() < 0.02
+
+
+@pytest.mark.parametrize("seed", [0, 2, 3])
+@pytest.mark.parametrize("few", [1, 2, 3])
+def test_class_counts_are_not_a_prior(few, seed):
+    """Half of the test rows are from classes with a fifth or less of the examples."""
+    model = fit(clusters([few, 16] * 10, spread=1.3, seed=seed))
+    predicted = model.labels(clusters([50] * 20, spread=1.3, seed=1).features)
+    assert 0.35 < (predicted % 2 == 0).float().mean() < 0.65
+
+
+@pytest.mark.parametrize("shots", [1, 2, 8])
+@pytest.mark.parametrize("noise", ["encoder", "prior"])
+def test_pure_noise_costs_little(noise, shots):
+    train, test = (clusters([n] * 30, widths=[8], spread=0.7, seed=n) for n in (shots, 40))
+    mixing = torch.randn(8, 64)  # As in real features, few directions matter.
+
+    def features(rows, noisy):
+        encoded, count = (rows.features.encoded[0] @ mixing,), len(rows.labels)
+        if noisy and noise == "encoder":
+            return rows._replace(features=Features((*encoded, torch.randn(count, 64))))
+        return rows._replace(features=Features(encoded, torch.randn(count, 30) if noisy else None))
+
+    plain, noisy = (accuracy(fit(features(train, noisy)), features(test, noisy)) for noisy in (False, True))
+    assert noisy > plain - 0.015
+
+
+def test_at_one_shot_a_good_prior_keeps_its_accuracy_and_its_confidence():
+    test = clusters([50] * 40, spread=4, prior=3.5, seed=1)
+    model = fit(clusters([1] * 40, spread=4, prior=3.5))
+    assert accuracy(model, test) >= (test.features.prior.argmax(-1) == test.labels).float().mean()
+    assert ExpectedCalibrationError()(model.probabilities(test.features), test.labels) < 0.08

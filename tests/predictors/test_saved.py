@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -60,15 +61,18 @@ def test_a_damaged_model_is_named(saved, file, damage):
         SavedModel.load(saved)
 
 
-def test_saving_never_overwrites(saved):
-    with pytest.raises(FewShotError, match="not empty"):
-        SavedModel.load(saved).save(saved)
+def test_saving_never_overwrites_unasked(saved):
+    (saved / "notes.txt").write_text("mine")
+    model = replace(SavedModel.load(saved), classes=["new", "names"])
+    with pytest.raises(FewShotError, match="already holds a model"):
+        model.save(saved)
+    model.save(saved, overwrite=True)
+    assert SavedModel.load(saved).classes == ["new", "names"]
+    assert (saved / "notes.txt").exists()
 
 
 def test_loading_needs_no_lightning(saved):
-    code = (
-        f"import sys, fewshot_gp.predictors.saved as s; s.SavedModel.load({str(saved)!r}); print(sorted(sys.modules))"
-    )
+    code = f"import sys, fewshot_gp; fewshot_gp.GPEnsembleClassifier.load({str(saved)!r}); print(sorted(sys.modules))"
     assert (
         "lightning"
         not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

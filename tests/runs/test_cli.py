@@ -59,7 +59,7 @@ def test_folder_names_stay_as_typed(name):
 
 def test_a_list_can_be_extended():
     cli = parse("--config", "demo.yaml", "--data.encoders+", "hf:facebook/dinov2-small")
-    assert cli.datamodule.encoder_names == ["timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"]
+    assert cli.datamodule.source.encoder_names == ["timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"]
 
 
 def test_the_default_folder_follows_what_is_computed_and_nothing_else():
@@ -113,6 +113,15 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         (["-c", "demo.yaml", "--data.encoders", "[]"], "data.encoders is empty"),
         (["-c", "demo.yaml", "--data.templates", '["a {}"]'], "needs an open_clip encoder"),
         (["-c", "gp_eurosat.yaml", "--data.templates", "[a photo]"], "where the class name goes"),
+        (["-c", "demo.yaml", "--model.kernel", "matern"], "switch of the paper's recipe"),
+        (["-c", "demo.yaml", "--recipe", "paper"], "Did you mean model.recipe?"),
+        (["-c", "demo.yaml", "--data.path", "x.npz"], "gp_features.yaml"),
+        (["-c", "demo.yaml", "--data.synthetic_shots", 2], "needs data.synthetic_path"),
+        (["-c", "gp_features.yaml"], "--data.path FILE.npz"),
+        (["-c", "gp_features.yaml", "--data.path", "x.npz"], "no feature file x.npz"),
+        (["-c", "gp_features.yaml", "--data.path", "x.npz", "--data.train_crops", 2], "do not apply to a feature file"),
+        (["-c", "gp_eurosat.yaml", "--data.encoders", "[dino_rn50]"], "--data.cache_dir"),
+        (["-c", "gp_eurosat.yaml", "--data.sentences", "paper"], "gpt_file/eurosat_prompt.json"),
         (["-c", "gp_eurosat.yaml", "--data.shots", 19], "red has 18"),
         (["-c", "gp_eurosat.yaml", "--data.encoders", "[open_clip:local-dir:nowhere]"], "Cannot load the weights"),
     ],

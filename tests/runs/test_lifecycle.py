@@ -3,6 +3,7 @@ import json
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -16,9 +17,11 @@ from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot
 SHIPPED = sorted(path.relative_to(shipped_configs()).as_posix() for path in shipped_configs().rglob("*.yaml"))
 
 
-@pytest.fixture(params=["cdkt", "gp_ensemble"])
+@pytest.fixture(params=["cdkt", "default", "paper", "linear_probe"])
 def either(request, clip_name):
-    return CDKT if request.param == "cdkt" else ensemble(clip_name)
+    if request.param == "cdkt":
+        return CDKT
+    return [*ensemble(clip_name), "--method" if request.param == "linear_probe" else "--model.recipe", request.param]
 
 
 def validations(folder):
@@ -38,15 +41,16 @@ def before_step(monkeypatch, step, action):
 
 
 @pytest.mark.parametrize("config", SHIPPED)
-def test_every_shipped_config_writes_a_run_folder(config, train, clip_name):
-    episodic = config.startswith(("cdkt", "methods/"))
+def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, every_root):
+    episodic = config.startswith(("cdkt", "methods/protonet"))
     if episodic:
         args = [*CDKT, "--config", config]
+    elif config == "gp_features.yaml":
+        np.savez("features.npz", **fakes.feature_arrays())
+        args = ["--config", config, "--data.path", "features.npz"]
     else:
-        args = ["--config", config, "--data.encoders", f"[{clip_name}]"] + (
-            ["--data.root", "own"] * (config == "demo.yaml")
-        )
-    assert "accuracy" in train(*args).out
+        args = ["-c", "gp_eurosat.yaml", "-c", config, "--data.encoders", f"[{clip_name}]", "--data.shots", 3]
+    assert "accuracy" in train(*args, "--data.root", "own" if config == "demo.yaml" else every_root).out
     (folder,) = Path("runs").iterdir()
     assert {"config.yaml", "run.json", "model", "metrics.json"} < {path.name for path in folder.iterdir()}
     assert (folder / "checkpoints/last.ckpt").is_file()
@@ -54,7 +58,7 @@ def test_every_shipped_config_writes_a_run_folder(config, train, clip_name):
     values = json.loads((folder / "metrics.json").read_text())
     extra = {"accuracy_ci95", "accuracy_batch_std"} if episodic else {"zero_shot_accuracy"}
     assert values.keys() == {"accuracy", "ece", "ece_raw", "nll", "fit_seconds", "test_seconds", *extra}
-    assert 0 < values["accuracy"] <= 1
+    assert (0.1 if episodic or config == "demo.yaml" else 0.7) < values["accuracy"] <= 1
 
 
 def test_the_seed_decides_the_metrics(either, train):

@@ -5,7 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fewshot_gp.gp.examples import Examples
+
 FOLDS = 4
+# This many held-out rows settle a handful of parameters, and each further fold costs as much as the first.
+_ENOUGH_ROWS = 800
 
 
 class Fold(NamedTuple):
@@ -13,10 +17,12 @@ class Fold(NamedTuple):
 
     Attributes:
         held_out: A mask, [N].
+        kept: A mask [N] of the rows that the GP is conditioned on. Whitening sees all that are not held out.
         weights: The weight of each held-out row in the loss, [M].
     """
 
     held_out: Tensor
+    kept: Tensor
     weights: Tensor
 
 
@@ -28,22 +34,56 @@ def rank_in_class(labels: Tensor) -> Tensor:
     return rank
 
 
-def make_folds(labels: Tensor, classes: int) -> list[Fold]:
-    """Up to four folds by rank within the class, in which every class has the same total weight.
+def can_hold_out(train: Examples) -> Tensor:
+    """A mask [N] of the real rows that are not alone in their class."""
+    return train.real() & (train.counts()[train.labels] > 1)
 
-    A class with one example cannot be held out. Two more folds stand in for such classes: each cuts half of the
-    other classes to one example, and holds out the rest of their rows. At 1 shot there is no fold.
+
+def make_folds(train: Examples) -> list[Fold]:
+    """Up to four folds by rank within the class, over which every class has the same total weight.
+
+    A class with two or three examples gives one to every fold, in turn: a fold in which it is never the answer would
+    teach that small classes are rare. A class with one example cannot be held out. Two more folds stand in for such
+    classes: each cuts half of the others to one example, and holds out the rest. At 1 shot there is no fold.
     """
-    counts = torch.bincount(labels, minlength=classes)
-    size, rank = counts[labels], rank_in_class(labels)
-    plural = int((counts > 1).sum())
-    if plural == 0:
+    labels, usable, rank = train.labels, can_hold_out(train), rank_in_class(train.labels)
+    if not usable.any():
         return []
-    # The weights add up to the number of rows that can be held out: that much evidence meets the penalty.
-    class_weight = int((size > 1).sum()) / classes
-    masks = [((size > 1) & (rank % FOLDS == fold), class_weight / size) for fold in range(FOLDS)]
-    if plural < classes:
-        half = ((counts > 1).cumsum(0) % 2)[labels]
-        stand_in_weight = class_weight * (classes - plural) / plural / (size - 1).clamp_min(1)
-        masks += [((half == side) & (rank > 0), stand_in_weight) for side in range(2)]
-    return [Fold(mask, weights[mask]) for mask, weights in masks if mask.any()]
+    cycle = torch.bincount(labels[usable], minlength=train.classes).clamp(1, FOLDS)[labels]
+    masks: list[Tensor] = []
+    for fold in range(int(cycle.max())):
+        if sum(int(mask.sum()) for mask in masks) < _ENOUGH_ROWS:
+            masks.append(usable & (rank % cycle == fold % cycle))
+
+    def shares(masks: list[Tensor]) -> Tensor:
+        """One over the number of rows that these folds hold out of each row's class, [N]."""
+        held = torch.cat([labels[mask] for mask in masks])
+        return 1 / torch.bincount(held, minlength=train.classes).clamp_min(1)[labels]
+
+    # The weights add up to the number of distinct rows held out: that much evidence meets the penalty.
+    class_weight = int(torch.stack(masks).any(0).sum()) / train.classes
+    weighted = [(mask, class_weight * shares(masks)) for mask in masks]
+    plural = train.counts() > 1
+    half = (plural.cumsum(0) % 2)[labels]
+    if singles := int((~plural).sum()):
+        rest = usable & (rank > 0)
+        weights = class_weight * singles / (train.classes - singles) * shares([rest])
+        weighted += [(rest & (half == side), weights) for side in range(2)]
+    folds = []
+    for mask, weights in weighted:
+        # Leaving one row of every class would leave nothing to whiten with, unlike the final fit. So half of the
+        # classes are scored at a time, and whitening keeps the others' rows.
+        leaves_pairs = int((~mask).sum()) > train.classes
+        for scored in [mask] if leaves_pairs else [mask & (half == side) for side in range(2)]:
+            if scored.any():
+                folds.append(Fold(scored, ~mask, weights[scored]))
+    return folds
+
+
+def confidence_gain(train: Examples) -> float:
+    """How much sharper the final link should be than the folds' own.
+
+    A fold sees one example of a class that has two, and is markedly less accurate than the final fit. Over eight
+    data sets a factor of 1.25 made up for that. From three examples on, none was needed.
+    """
+    return 1 + 0.25 * float((train.counts() == 2).double().mean())

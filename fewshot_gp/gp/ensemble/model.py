@@ -1,21 +1,27 @@
-"""The ensemble's kernel and prior mean, as functions of its hyper-parameters.
+"""The default recipe's kernel and prior mean, as functions of its hyper-parameters.
 
-With whitened unit rows `z_e` of encoder `e`, and normalised zero-shot scores `P`:
+With whitened unit rows `z_e` of encoder `e`, their unit class means `p_ec`, and normalised zero-shot scores `P`:
 
     k(x, x') = Σ_e w_e exp(β (z_e · z'_e − 1))
-    m_c(x)   = η Σ_e w_e z_e · unit(class c's mean of z_e) + γ P_c,   centred over classes
+    m_c(x)   = η Σ_e w_e (z_e · p_ec − h_ec) + γ P_c + ζ / √n_c,   centred over classes
 
-The targets are one-hot labels minus 1/C, with noise variance σ².
+`h` holds back a class whose mean lies close to others, and so close to everything. `ζ` makes up for what a class
+loses by having few rows, `n_c`. The targets are one-hot labels minus 1/C, with noise variance σ².
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.gp.kernels import spherical_rbf, unit
-from fewshot_gp.gp.whitening import class_means, fit_whitening
+from fewshot_gp.gp.whitening import NO_SCATTER, class_means, fit_whitening
+
+_HUB_PENALTY = 0.3
+_HUB_NEIGHBOURS = 3
+_STRUCTURE_ROWS = 512
+_FEWEST_ROWS = 10  # Among fewer, well-separated classes cannot be told from noise.
 
 
 class Hyperparameters(NamedTuple):
@@ -26,6 +32,7 @@ class Hyperparameters(NamedTuple):
         noise: σ².
         prototype_scale: η.
         prior_scale: γ.
+        rarity_scale: ζ.
         weights: `w`, [E], which sums to 1.
     """
 
@@ -33,57 +40,124 @@ class Hyperparameters(NamedTuple):
     noise: Tensor
     prototype_scale: Tensor
     prior_scale: Tensor
+    rarity_scale: Tensor
     weights: Tensor
 
 
-class Similarities(NamedTuple):
-    """All that the model needs to know of M rows. None of it depends on the hyper-parameters.
+class MeanTerms(NamedTuple):
+    """The parts of M rows' prior mean, each centred over classes. None depends on the hyper-parameters.
 
     Attributes:
-        to_rows: Whitened cosines with the N training rows, [E, M, N].
-        to_classes: Whitened cosines with the class means, centred over classes, [E, M, C].
+        prototypes: `z · p − h`, [E, M, C].
         prior: `P`, [M, C], or None.
+        rarity: `1 / √n`, [C].
     """
 
-    to_rows: Tensor
-    to_classes: Tensor
+    prototypes: Tensor
     prior: Tensor | None
+    rarity: Tensor
 
-    def kernel(self, hyper: Hyperparameters) -> Tensor:
-        """`k`, [M, N]."""
-        return torch.tensordot(hyper.weights, spherical_rbf(self.to_rows, hyper.sharpness), dims=1)
-
-    def mean(self, hyper: Hyperparameters) -> Tensor:
+    def __call__(self, hyper: Hyperparameters) -> Tensor:
         """`m`, [M, C]."""
-        mean = hyper.prototype_scale * torch.tensordot(hyper.weights, self.to_classes, dims=1)
+        mean = torch.tensordot(hyper.prototype_scale * hyper.weights, self.prototypes, dims=1)
+        mean = mean + hyper.rarity_scale * self.rarity
         return mean if self.prior is None else mean + hyper.prior_scale * self.prior
 
 
 class Geometry:
-    """The whitening, class means and scale of the prior that one training set defines."""
+    """The whitening, class means and scale of the prior that one training set defines.
 
-    def __init__(self, train: Examples) -> None:
-        encoded = [unit(x) for x in train.features.encoded]
-        self.whitenings = [fit_whitening(x, train.labels, train.classes) for x in encoded]
-        self.rows = [whiten(x) for whiten, x in zip(self.whitenings, encoded, strict=True)]
+    The whitening is fitted on `whiten_on`, which is `train` by default.
+    """
+
+    def __init__(self, train: Examples, whiten_on: Examples | None = None) -> None:
+        basis = whiten_on or train
+        self.whitenings = [fit_whitening(unit(x), basis.labels, basis.classes) for x in basis.features.encoded]
+        self.rows = self.whiten(train.features)
         self.prototypes = [unit(class_means(z, train.labels, train.classes)) for z in self.rows]
+        self.hubness = [_hubness(prototypes) for prototypes in self.prototypes]
+        self.rarity = _centred(train.counts().to(self.rows[0].dtype).rsqrt())
         self.targets = train.one_hot() - 1 / train.classes
-        self._prior = train.features.prior
+        prior = train.features.prior
+        self.prior_norm = 0.0 if prior is None else float(_centred(prior.double()).square().sum(-1).mean().sqrt())
 
-    def among_training_rows(self) -> Similarities:
-        return self._similarities(self.rows, self._prior)
+    def whiten(self, features: Features) -> list[Tensor]:
+        """Each `z_e`, [M, D_e]."""
+        return [whiten(unit(x)) for whiten, x in zip(self.whitenings, features.encoded, strict=True)]
 
-    def to_training_rows(self, features: Features) -> Similarities:
-        whitened = [whiten(unit(x)) for whiten, x in zip(self.whitenings, features.encoded, strict=True)]
-        return self._similarities(whitened, features.prior)
+    def mean_terms(self, whitened: list[Tensor], prior: Tensor | None) -> MeanTerms:
+        scores = [z @ p.mT - h for z, p, h in zip(whitened, self.prototypes, self.hubness, strict=True)]
+        prior = _centred(prior) / self.prior_norm if prior is not None and self.prior_norm > 0 else None
+        return MeanTerms(_centred(torch.stack(scores)), prior, self.rarity)
 
-    def _similarities(self, whitened: list[Tensor], prior: Tensor | None) -> Similarities:
-        to_rows = torch.stack([z @ rows.mT for z, rows in zip(whitened, self.rows, strict=True)])
-        to_classes = torch.stack([z @ means.mT for z, means in zip(whitened, self.prototypes, strict=True)])
-        if prior is not None and self._prior is not None:
-            norm = _centred(self._prior).square().sum(-1).mean().sqrt()
-            prior = _centred(prior) / norm if norm > 0 else torch.zeros_like(prior)
-        return Similarities(to_rows, _centred(to_classes), prior)
+
+def structure_weights(features: Features, floor: float) -> Tensor:
+    """Weights of the encoders that need no labels, [E]. None is below `floor` times the largest.
+
+    `w_e ∝ v_e^¾ (1 − u / (D_e · variance of the centred rows' cosines))`. `v_e` is the unit rows' total variance,
+    which tends to be larger for better encoders. The bracket silences pure noise, whose cosines have variance
+    `1/D`; `u` is 1 plus two standard errors of that ratio.
+    """
+    sample = features.select(slice(None, None, 1 + features.rows // _STRUCTURE_ROWS))
+    pairs, weights = sample.rows * (sample.rows - 1) / 2, []
+    for x in map(unit, sample.encoded):
+        centred = unit(x - x.mean(0))
+        off_diagonal = ~torch.eye(len(x), dtype=torch.bool, device=x.device)
+        ratio = (centred @ centred.mT)[off_diagonal].var() * x.shape[1]
+        structure = (1 - (1 + 2 * (2 / pairs) ** 0.5) / ratio).clamp_min(0) if len(x) >= _FEWEST_ROWS else 1
+        weights.append(x.var(0).sum() ** 0.75 * structure)
+    relative = torch.stack(weights) / torch.stack(weights).max().clamp_min(NO_SCATTER)
+    relative = relative.clamp_min(floor)
+    return relative / relative.sum()
+
+
+def cosines(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
+    """Each encoder's `z · z'`, [M, N]."""
+    return [x @ y.mT for x, y in zip(first, second, strict=True)]
+
+
+def kernel(first: list[Tensor], second: list[Tensor], hyper: Hyperparameters) -> Tensor:
+    """`k` of whitened rows, [M, N], in the memory of two such matrices. It has no gradient."""
+    total = first[0].new_zeros(len(first[0]), len(second[0]))
+    scratch = torch.empty_like(total)
+    for x, y, weight in zip(first, second, hyper.weights, strict=True):
+        total.addcmul_(spherical_rbf(torch.mm(x, y.mT, out=scratch), hyper.sharpness, out=scratch), weight)
+    return total
+
+
+class _KernelOfCosines(torch.autograd.Function):
+    """Autograd would keep several matrices an encoder. This keeps none, and takes the exponentials again."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: list[Tensor], sharpness: Tensor, weights: Tensor, noise: Tensor) -> Tensor:
+        ctx.parts = parts
+        ctx.save_for_backward(sharpness, weights)
+        total, scratch = torch.zeros_like(parts[0]), torch.empty_like(parts[0])
+        for part, weight in zip(parts, weights, strict=True):
+            total.addcmul_(spherical_rbf(part, sharpness, out=scratch), weight)
+        total.diagonal().add_(noise)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+        sharpness, weights = ctx.saved_tensors
+        scratch, sums, moments = torch.empty_like(ctx.parts[0]), [], []
+        for part in ctx.parts:
+            sums.append(spherical_rbf(part, sharpness, out=scratch).mul_(gradient).sum())
+            moments.append(scratch.mul_(part).sum())
+        by_weight = torch.stack(sums)
+        return None, weights @ (torch.stack(moments) - by_weight), by_weight, gradient.diagonal().sum()
+
+
+def kernel_of_cosines(parts: list[Tensor], hyper: Hyperparameters, with_noise: bool) -> Tensor:
+    """`k`, or `k + σ²I`, from each encoder's cosines [M, N]. Differentiable in the hyper-parameters."""
+    return _KernelOfCosines.apply(parts, hyper.sharpness, hyper.weights, hyper.noise * with_noise)
+
+
+def _hubness(prototypes: Tensor) -> Tensor:
+    """`h`: a share of each class mean's mean cosine with its nearest others, [C, D] to [C]."""
+    others = (prototypes @ prototypes.mT).fill_diagonal_(-1)
+    return _HUB_PENALTY * others.topk(min(_HUB_NEIGHBOURS, len(prototypes) - 1)).values.mean(-1)
 
 
 def _centred(scores: Tensor) -> Tensor:

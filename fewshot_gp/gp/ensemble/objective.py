@@ -8,11 +8,11 @@ from torch.nn.functional import softplus
 
 from fewshot_gp.calibration.links import log_softplus_link
 from fewshot_gp.gp.ensemble.folds import Fold
-from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters
-from fewshot_gp.gp.exact import add_noise, solve
+from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters, cosines, kernel_of_cosines
+from fewshot_gp.gp.exact import solve
 from fewshot_gp.gp.examples import Examples
 
-SCALARS = 6
+SCALARS = 7
 # No useful setting lies this far out, and a line search that strays further could break the factorisation.
 _LIMIT = 6.0
 
@@ -24,15 +24,16 @@ class Link(NamedTuple):
     width: Tensor
 
 
-def decode(t: Tensor) -> tuple[Hyperparameters, Link]:
-    """The settings at the point `t`, [6 + E]. The origin is a sound default, and the penalty pulls towards it."""
+def decode(t: Tensor, weights: Tensor) -> tuple[Hyperparameters, Link]:
+    """The settings at the point `t`, [7 + E]. The origin, with these `weights` [E], is a sound default."""
     t = t.clamp(-_LIMIT, _LIMIT)
     hyper = Hyperparameters(
         sharpness=6 * t[0].clamp_max(3).exp(),
         noise=0.1 * t[1].exp(),
         prototype_scale=0.5 + t[2],
         prior_scale=softplus(t[3], beta=20),  # A clamp would have no gradient at the origin.
-        weights=torch.softmax(2 * t[SCALARS:], 0),
+        rarity_scale=0.1 + 0.3 * t[6],
+        weights=torch.softmax(weights.log() + 2 * t[SCALARS:], 0),
     )
     return hyper, Link(power=5 * t[4].exp(), width=0.05 * t[5].exp())
 
@@ -45,15 +46,17 @@ class HeldOutLoss:
     """
 
     def __init__(self, train: Examples, fold: Fold) -> None:
-        geometry = Geometry(train.select(~fold.held_out))
-        held_out = train.select(fold.held_out)
-        self.targets = geometry.targets
-        self.kept = geometry.among_training_rows()
-        self.held_out = geometry.to_training_rows(held_out.features)
-        self.labels, self.weights = held_out.labels, fold.weights
+        kept, held_out = train.select(fold.kept), train.select(fold.held_out)
+        geometry = Geometry(kept, whiten_on=train.select(~fold.held_out))
+        whitened = geometry.whiten(held_out.features)
+        self.targets, self.labels, self.weights = geometry.targets, held_out.labels, fold.weights
+        self.kept_mean = geometry.mean_terms(geometry.rows, kept.features.prior)
+        self.held_out_mean = geometry.mean_terms(whitened, held_out.features.prior)
+        self.kept_cosines, self.cross_cosines = cosines(geometry.rows, geometry.rows), cosines(whitened, geometry.rows)
 
     def __call__(self, hyper: Hyperparameters, link: Link) -> Tensor:
-        weights = solve(add_noise(self.kept.kernel(hyper), hyper.noise), self.targets - self.kept.mean(hyper))
-        scores = self.held_out.mean(hyper) + self.held_out.kernel(hyper) @ weights
+        matrix = kernel_of_cosines(self.kept_cosines, hyper, with_noise=True)
+        weights = solve(matrix, self.targets - self.kept_mean(hyper))
+        scores = self.held_out_mean(hyper) + kernel_of_cosines(self.cross_cosines, hyper, with_noise=False) @ weights
         log_probabilities = log_softplus_link(scores, link.power, link.width)
         return -(self.weights * log_probabilities.gather(1, self.labels[:, None])[:, 0]).sum()

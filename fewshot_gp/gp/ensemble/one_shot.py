@@ -1,57 +1,87 @@
-"""Hyper-parameters for one example a class, where nothing can be held out."""
+"""Hyper-parameters for one example a class, where no row can be held out."""
 
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters
+from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters, kernel, structure_weights
 from fewshot_gp.gp.exact import condition
-from fewshot_gp.gp.examples import Examples
+from fewshot_gp.gp.examples import Examples, Features
 
-_TWO_CLASS_GAP = 0.1
-_SMALLEST_GAP = 1e-3
+_SMALLEST_SPREAD = 1e-3
 _SMALLEST_WEIGHT = 1e-3
+_CLASS_FOLDS = 4
+_MOST_CLASSES_LEFT_OUT_SINGLY = 12
+_POWER = 10.0
+# Typical values, which stand in where two classes leave nothing to measure.
+_USUAL_SPREAD, _USUAL_GAP = 0.055, 0.04
+# The slope of log softplus at 0, which makes the link a softmax of temperature width / (power · slope) there.
+_SLOPE = 0.72
 
 
-def one_shot_rule(train: Examples, start: Hyperparameters) -> tuple[Hyperparameters, float]:
-    """The hyper-parameters, and the temperature `T` of `p = softmax(f / T)`.
+def one_shot_rule(train: Examples, start: Hyperparameters) -> tuple[Hyperparameters, dict[str, float]]:
+    """The hyper-parameters, and the `power` and `width` of the softplus link.
 
-    Without a prior, `T = θ`, the mean leave-one-out gap between the two best wrong classes. With one, `ε` is its
-    smoothed error rate on the training rows over that of guessing, and `s` its best inverse temperature there.
-    Then `T = θ/ε`, `γ = sT`, and `σ²` grows by `γ²`: the better the prior, the less the examples count.
+    Whole classes can still be held out. Their rows show how widely chance spreads the scores, and
+    that gives the link's temperature `T` near 0. With a prior, `ε` is its smoothed error rate on the training
+    rows over that of guessing, and `s` its best inverse temperature there. Then `T` is divided by `ε`, `γ = sT`,
+    and `σ²` grows by `γ²`: the better the prior, the less the examples count. The power is divided by `ε²`, which
+    turns the link into the softmax that `s` was fitted for. Last, `γ` shrinks by `1 − ε³`, with `ε` taken one
+    standard error higher: a prior that may be no better than guessing repeats the examples' errors and adds its own.
     """
+    hyper = start._replace(
+        weights=structure_weights(train.features, _SMALLEST_WEIGHT), prior_scale=start.prior_scale * 0
+    )
+    width = _width(_held_out_spread(train, hyper), train.classes)
     geometry = Geometry(train)
-    own = geometry.among_training_rows()
-    widths = [x.shape[1] for x in train.features.encoded]
-    hyper = start._replace(weights=_encoder_weights(own.to_rows, widths), prior_scale=start.prior_scale * 0)
+    prior = geometry.mean_terms(geometry.rows, train.features.prior).prior
+    if prior is None:
+        return hyper, {"power": _POWER, "width": width}
 
+    errors = int((prior.argmax(-1) != train.labels).sum())
+    relative_error = _relative_error(errors, train)
+    doubt = _relative_error(errors + (errors * (1 - errors / len(train.labels))) ** 0.5, train)
+    temperature, power = width / (_POWER * _SLOPE) / relative_error, _POWER / relative_error**2
+    scale = (1 - doubt**3) * _inverse_temperature(prior, train.labels) * temperature
+    hyper = hyper._replace(prior_scale=hyper.noise.new_tensor(scale), noise=hyper.noise + scale**2)
+    return hyper, {"power": power, "width": temperature * power * _SLOPE}
+
+
+def wrong_class_gap(scores: Tensor, labels: Tensor) -> float:
+    """The mean gap between the two best wrong classes of held-out scores [M, C]."""
+    if scores.shape[1] == 2:
+        return _USUAL_GAP
+    best = scores.scatter(1, labels[:, None], -torch.inf).topk(2).values
+    return max(float((best[:, 0] - best[:, 1]).mean()), _SMALLEST_SPREAD)
+
+
+def _relative_error(errors: float, train: Examples) -> float:
+    return min(1, (errors + 1) / (len(train.labels) + 2) / (1 - 1 / train.classes))
+
+
+def _width(spread: float, classes: int) -> float:
+    """An empirical law, fitted on 1-shot tasks of 10 to 102 classes from eight data sets."""
+    return 0.243 * (spread / _USUAL_SPREAD) ** 0.27 * (min(max(classes, 10), 100) / 30) ** -0.19
+
+
+def _held_out_spread(train: Examples, hyper: Hyperparameters) -> float:
+    """The mean standard deviation of the scores of a row whose class the model has never seen."""
     if train.classes == 2:
-        gap = _TWO_CLASS_GAP
-    else:
-        posterior = condition(own.kernel(hyper), geometry.targets - own.mean(hyper), hyper.noise)
-        held_out = geometry.targets - posterior.weights / torch.cholesky_inverse(posterior.factor).diagonal()[:, None]
-        best = held_out.masked_fill(geometry.targets > 0, -torch.inf).topk(2).values
-        gap = max(float((best[:, 0] - best[:, 1]).mean()), _SMALLEST_GAP)
-    if own.prior is None:
-        return hyper, gap
-
-    errors = int((own.prior.argmax(-1) != train.labels).sum())
-    relative_error = min(1, (errors + 1) / (len(train.labels) + 2) / (1 - 1 / train.classes))
-    temperature = gap / relative_error
-    scale = _inverse_temperature(own.prior, train.labels) * temperature
-    return hyper._replace(prior_scale=hyper.noise.new_tensor(scale), noise=hyper.noise + scale**2), temperature
-
-
-def _encoder_weights(cosines: Tensor, widths: list[int]) -> Tensor:
-    """`w_e ∝ 1 − 1/(D_e · variance of the off-diagonal cosines)`, from [E, N, N] to [E].
-
-    Cosines of pure noise have variance `1/D`, so such an encoder is silenced.
-    """
-    off_diagonal = ~torch.eye(cosines.shape[-1], dtype=torch.bool, device=cosines.device)
-    spread = cosines[:, off_diagonal].var(-1) * cosines.new_tensor(widths)
-    weights = (1 - 1 / spread).clamp_min(_SMALLEST_WEIGHT)
-    return weights / weights.sum()
+        return _USUAL_SPREAD
+    rows = Features(train.features.encoded)
+    folds = train.classes if train.classes <= _MOST_CLASSES_LEFT_OUT_SINGLY else _CLASS_FOLDS
+    spreads = []
+    for fold in range(folds):
+        out = train.labels % folds == fold
+        labels = torch.arange(int((~out).sum()), device=out.device)
+        geometry = Geometry(Examples(rows.select(~out), labels, len(labels)))
+        kept, new = geometry.rows, geometry.whiten(rows.select(out))
+        residuals = geometry.targets - geometry.mean_terms(kept, None)(hyper)
+        posterior = condition(kernel(kept, kept, hyper), residuals, hyper.noise)
+        scores = geometry.mean_terms(new, None)(hyper) + posterior.mean(kernel(new, kept, hyper))
+        spreads.append(scores.std(-1))
+    return max(float(torch.cat(spreads).mean()), _SMALLEST_SPREAD)
 
 
 def _inverse_temperature(prior: Tensor, labels: Tensor) -> float:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from fewshot_gp.data.download import Source, ensure_present
+from fewshot_gp import prepare
+from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS
 from fewshot_gp.data.episodic_sets import EPISODIC_SETS
+from fewshot_gp.download import Source, ensure_present
 from fewshot_gp.errors import FewShotError
 
 
@@ -54,3 +56,50 @@ def test_parallel_runs_share_one_download(server, tmp_path):
         )
     assert visible(tmp_path / "root") == ["x"]
     assert (tmp_path / "root/x").stat().st_size == 400_000
+
+
+ARCHIVES = {
+    "caltech101": "101_ObjectCategories",
+    "dtd": "dtd/images",
+    "eurosat": "2750",
+    "fgvc_aircraft": "fgvc-aircraft-2013b/data",
+    "flowers102": "jpg",
+    "food101": "food-101/images",
+    "oxford_pets": "images",
+    "ucf101": "UCF-101-midframes",
+}
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_prepare_fetches_all_that_training_needs(name, server, every_root, clip_name, tmp_path, monkeypatch, train):
+    served, address = server
+    dataset = ADAPTATION_SETS[name]
+    key = "archive" if dataset.archive else "images"
+    source = getattr(dataset, key)
+    content = shutil.copytree(every_root / source.target, tmp_path / "packed" / ARCHIVES[name])
+    if name == "caltech101":  # Its zip holds a tar.
+        shutil.make_archive(tmp_path / "packed/caltech-101" / content.name, "gztar", content.parent, content.name)
+        shutil.rmtree(content)
+    file = Path(shutil.make_archive(served / "images", source.archive, tmp_path / "packed"))
+    shutil.copy(every_root / dataset.split.target, served / "split")
+    md5 = hashlib.md5(file.read_bytes()).hexdigest()
+    local = {
+        key: replace(source, url=f"{address}/{file.name}", md5=md5),
+        "split": replace(dataset.split, url=f"{address}/split"),
+    }
+    monkeypatch.setitem(ADAPTATION_SETS, name, replace(dataset, **local))
+
+    args = [
+        "--config",
+        f"gp_{name}.yaml",
+        "--data.root",
+        "fresh",
+        "--data.encoders",
+        f"[{clip_name}]",
+        "--data.shots",
+        "2",
+    ]
+    prepare.main(args)
+    assert not Path("runs").exists()
+    shutil.rmtree(served)
+    assert "encoded 0 images" in train(*args).err

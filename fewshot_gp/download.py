@@ -1,4 +1,4 @@
-"""Fetching a data set's files, whole or not at all."""
+"""Fetching data and weights, whole or not at all."""
 
 import hashlib
 import logging
@@ -32,6 +32,7 @@ class Source:
         archive: `zip` or `gztar`, if the download is an archive.
         member: The folder in that archive that becomes `target`.
         hint: Where users get it, if there is no address.
+        inner: A `.tar.gz` inside the archive, if `member` is in that.
     """
 
     target: str
@@ -40,6 +41,7 @@ class Source:
     archive: str | None = None
     member: str = ""
     hint: str = ""
+    inner: str | None = None
 
     def instruction(self, root: Path) -> str:
         if self.url is None:
@@ -51,12 +53,12 @@ def google_drive(file_id: str) -> str:
     return f"https://drive.usercontent.google.com/download?id={file_id}&export=download&confirm=t"
 
 
-def ensure_present(title: str, sources: Sequence[Source], root: Path, download: bool) -> None:
-    """Fetch whichever `sources` are missing under `root`, or say how to put them there."""
+def ensure_present(title: str, sources: Sequence[Source], root: Path, download: bool, key: str = "data.root") -> None:
+    """Fetch whichever `sources` are missing under `root`, or say how to put them there. `key` sets `root`."""
     missing = [source for source in sources if not (root / source.target).exists()]
     if not missing:
         return
-    advice = "Point --data.root at the folder that holds it, or put these in place:\n" + "\n".join(
+    advice = f"Point --{key} at the folder that holds it, or put these in place:\n" + "\n".join(
         f"  {source.instruction(root.absolute())}" for source in missing
     )
     if not download or any(source.url is None for source in missing):
@@ -91,6 +93,8 @@ def _fetch(source: Source, root: Path) -> None:
                 shutil.unpack_archive(fetched, unpacked, "zip")
             else:
                 shutil.unpack_archive(fetched, unpacked, source.archive, filter="data")
+            if source.inner:
+                shutil.unpack_archive(unpacked / source.inner, unpacked, "gztar", filter="data")
             fetched = unpacked / source.member
             if not fetched.exists():
                 raise FewShotError(f"the archive has no {source.member}.")

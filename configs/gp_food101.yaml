@@ -1,0 +1,6 @@
+# The GP ensemble on Food101, with the paper's encoders.
+method: gp_ensemble
+data:
+  dataset: food101
+  shots: 16
+  encoders: [clip_rn50, dino_rn50, moco_v3]

@@ -1,0 +1,6 @@
+# The GP ensemble on UCF101, with the paper's encoders.
+method: gp_ensemble
+data:
+  dataset: ucf101
+  shots: 16
+  encoders: [clip_rn50, dino_rn50, moco_v3]

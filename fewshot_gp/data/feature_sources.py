@@ -1,0 +1,186 @@
+"""Where a frozen-feature method's rows come from: images through encoders, or a feature file."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewshot_gp.data import prompts
+from fewshot_gp.data.adaptation_sets import AdaptationSet
+from fewshot_gp.data.base import FewShotData
+from fewshot_gp.data.encoding import CachedEncoder, digest_files
+from fewshot_gp.data.feature_file import read_feature_file
+from fewshot_gp.data.splits import Split, k_shot_rows, require_files
+from fewshot_gp.data.synthetic import paper_count, read_synthetic
+from fewshot_gp.download import ensure_present
+from fewshot_gp.encoders.registry import load_encoder, parse_name
+from fewshot_gp.errors import FewShotError, require_at_least
+from fewshot_gp.gp.examples import Examples, Features, concatenate
+from fewshot_gp.gp.kernels import unit
+from fewshot_gp.predictors.memory import ProblemSize
+from fewshot_gp.predictors.saved import EncoderRecord
+from fewshot_gp.seeding import balanced_subset
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """Which rows are wanted.
+
+    Attributes:
+        shots: Training rows a class, or None for all.
+        validation_rows: The most validation rows; 0 for none.
+        admit: Called with the job's size before any long work, and raises if it cannot fit.
+    """
+
+    shots: int | None
+    validation_rows: int
+    admit: Callable[[ProblemSize], None]
+
+    def validation_subset(self, labels: Sequence[int], seed: int) -> list[int]:
+        if 0 < self.validation_rows < len(labels):
+            log.warning(
+                f"Using {self.validation_rows:,} of the {len(labels):,} validation images (data.max_val_images)."
+            )
+        return balanced_subset(labels, self.validation_rows, seed)
+
+
+class FeatureSource(ABC):
+    """The attributes describe the rows, once they are loaded.
+
+    Attributes:
+        scored: The classes that the test set is scored over, if not all.
+    """
+
+    title: str
+    classes: list[str]
+    encoders: list[EncoderRecord]
+    prior_encoder: int | None = None
+    text_embeddings: Tensor | None = None
+    scored: Tensor | None = None
+    departs_from_paper_prompts: bool = False
+
+    @abstractmethod
+    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+        """`train`, `test` and, if there are such rows, `val`."""
+
+
+@dataclass
+class FileSource(FeatureSource):
+    path: Path
+    encoder_names: list[str] | None
+
+    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+        stages, self.classes, names = read_feature_file(self.path, self.encoder_names)
+        self.title, self.encoders = self.path.name, [EncoderRecord(name, None) for name in names]
+        shots = k_shot_rows(stages["train"].labels.tolist(), self.classes, request.shots, data.seed)
+        stages["train"] = stages["train"].select(torch.tensor(shots))
+        validation = stages.pop("val", None)
+        if validation is not None and (rows := request.validation_subset(validation.labels.tolist(), data.seed)):
+            stages["val"] = validation.select(torch.tensor(rows))
+        return stages
+
+
+@dataclass
+class ImageSource(FeatureSource):
+    """The arguments are `FeatureData`'s."""
+
+    dataset: AdaptationSet
+    encoder_names: list[str]
+    templates: list[str] | None
+    sentences: str | None
+    synthetic_path: str | None
+    synthetic_shots: int | None
+    train_crops: int
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        self.title = self.dataset.title
+        if not self.encoder_names:
+            raise FewShotError('data.encoders is empty. Give at least one, as in --data.encoders "[clip_rn50]".')
+        libraries = [parse_name(name)[0] for name in self.encoder_names]
+        if "open_clip" in libraries:
+            self.prior_encoder, self.departs_from_paper_prompts = (
+                libraries.index("open_clip"),
+                self.sentences != "paper",
+            )
+        elif keys := [key for key in ("templates", "sentences") if getattr(self, key) is not None]:
+            raise FewShotError(
+                f"data.{keys[0]} needs an open_clip encoder, which reads them. Add one, or set it to null."
+            )
+        if self.templates is not None and self.sentences is not None:
+            raise FewShotError("data.templates and data.sentences are both set. Set one of them to null.")
+        if self.templates is not None and not (self.templates and all("{}" in text for text in self.templates)):
+            raise FewShotError("data.templates must list prompts that each hold {} where the class name goes.")
+        if self.sentences == "paper" and self.dataset.sentences is None:
+            raise FewShotError(
+                f"The paper has no sentences for {self.title}. Set data.sentences to a file, or to null."
+            )
+        if self.synthetic_shots is not None:
+            require_at_least(1, "data", synthetic_shots=self.synthetic_shots)
+            if self.synthetic_path is None:
+                raise FewShotError("data.synthetic_shots needs data.synthetic_path, the folder of synthetic images.")
+
+    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+        splits = self._choose_images(data, request)
+        self.classes = list(splits["train"].classes)
+        if self.dataset.shifted is not None:
+            self.scored = torch.tensor(sorted(set(splits["test"].labels)))
+        rows = len(splits["train"]) + len(splits.get("synthetic", ()))
+        request.admit(ProblemSize(rows, len(splits["val"]), len(self.classes), [0] * len(self.encoder_names)))
+        stages = self._encode({stage: split for stage, split in splits.items() if len(split)}, data, device)
+        if (extra := stages.pop("synthetic", None)) is not None:
+            extra = extra._replace(synthetic=torch.ones_like(extra.labels, dtype=torch.bool))
+            stages["train"] = concatenate(stages["train"], extra)
+        return stages
+
+    def _choose_images(self, data: FewShotData, request: Request) -> dict[str, Split]:
+        splits = self.dataset.load(data.root, data.download)
+        # ImageNet's million are listed from its folders. For the others, any seed should find its images.
+        require_files([path for split in splits.values() if not split.listed_from_disk for path in split.paths])
+        splits["train"] = splits["train"].k_shot(request.shots, data.seed)
+        splits["val"] = splits["val"].select(request.validation_subset(splits["val"].labels, data.seed))
+        if self.synthetic_path is not None:
+            count = self.synthetic_shots or paper_count(len(splits["train"]) // len(splits["train"].classes))
+            splits["synthetic"] = read_synthetic(Path(self.synthetic_path).expanduser(), splits["train"], count)
+        return splits
+
+    def _prompts(self, data: FewShotData) -> list[list[str]]:
+        if self.sentences is None:
+            usual = [self.dataset.template] if self.dataset.template else None
+            return prompts.from_templates(self.templates or usual or prompts.imagenet_templates(), self.classes)
+        if self.sentences != "paper":
+            return prompts.from_file(Path(self.sentences).expanduser(), self.classes)
+        source = prompts.paper_sentences(str(self.dataset.sentences))
+        ensure_present("The paper's file of sentences", [source], data.root, data.download)
+        return prompts.from_file(data.root / source.target, self.classes)
+
+    def _encode(self, splits: dict[str, Split], data: FewShotData, device: torch.device) -> dict[str, Examples]:
+        # Prompts and weights come first, so that a wrong name fails before any long work.
+        class_prompts = [] if self.prior_encoder is None else self._prompts(data)
+        networks = [load_encoder(name, data.cache_dir, data.download) for name in self.encoder_names]
+        self.encoders = [EncoderRecord(n, e.weights_digest) for n, e in zip(self.encoder_names, networks, strict=True)]
+        digests = {stage: digest_files(split.paths, data.workers) for stage, split in splits.items()}
+        encoded: dict[str, list[Tensor]] = {stage: [] for stage in splits}
+        for position, name in enumerate(self.encoder_names):
+            encoder = CachedEncoder(name, networks.pop(0), data.cache_dir, device, self.batch_size, data.workers)
+            for stage, split in splits.items():
+                crops = self.train_crops if stage in ("train", "synthetic") else 0
+                encoded[stage].append(encoder.images(split.paths, digests[stage], crops, data.seed))
+            log.info(f"{name}: encoded {encoder.encoded:,} images, and took {encoder.reused:,} from the cache.")
+            if position == self.prior_encoder:
+                self.text_embeddings = encoder.class_embeddings(class_prompts)
+        return {
+            stage: Examples(self._with_prior(encoded[stage]), torch.tensor(split.labels), len(self.classes))
+            for stage, split in splits.items()
+        }
+
+    def _with_prior(self, encoded: list[Tensor]) -> Features:
+        if self.prior_encoder is None or self.text_embeddings is None:
+            return Features(tuple(encoded))
+        return Features(tuple(encoded), unit(encoded[self.prior_encoder]) @ self.text_embeddings.mT)

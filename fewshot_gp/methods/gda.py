@@ -1,0 +1,45 @@
+"""GDA: Wang et al., "A Hard-to-Beat Baseline for Training-free CLIP-based Adaptation" (ICLR 2024)."""
+
+import torch
+
+from fewshot_gp.errors import require_positive
+from fewshot_gp.gp.examples import Examples
+from fewshot_gp.gp.whitening import NO_SCATTER, class_means
+from fewshot_gp.methods.frozen import FrozenFeatureMethod
+from fewshot_gp.predictors.linear import LinearPredictor, LinearSearch, joined
+
+
+def fit_gda(train: Examples, ridge: float) -> LinearPredictor:
+    """Scores `xᵀ Σ⁻¹ μ_c − ½ μ_cᵀ Σ⁻¹ μ_c`, with `Σ = (S + ridge · tr(S)/N · I) / max(N − C, D)`.
+
+    `S` is the within-class scatter. The divisor changes no label, and keeps the scores' scale steady as N grows.
+    Classes are equally likely. Without any scatter, as at 1 shot, `Σ = I`: the nearest class mean.
+    """
+    rows = joined(train.features)
+    means = class_means(rows, train.labels, train.classes)
+    residuals = rows - means[train.labels]
+    spread, weight = residuals.square().sum() / len(rows), means.mT
+    if spread > NO_SCATTER:
+        scatter = residuals.mT @ residuals
+        scatter.diagonal().add_(ridge * spread)
+        covariance = scatter / max(len(rows) - train.classes, rows.shape[1])
+        weight = torch.cholesky_solve(weight, torch.linalg.cholesky(covariance))
+    return LinearPredictor(weight, -0.5 * (means.mT * weight).sum(0))
+
+
+class GDA(FrozenFeatureMethod):
+    """Gaussian discriminant analysis with one shared covariance, on the encoders' joined unit features.
+
+    Args:
+        ridge: What is added to the scatter's diagonal, in units of its trace over the number of rows.
+    """
+
+    name = "gda"
+
+    def __init__(self, ridge: float = 1.0) -> None:
+        super().__init__()
+        require_positive("model", ridge=ridge)
+        self.ridge = ridge
+
+    def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> LinearSearch:
+        return LinearSearch(fit_gda, [self.ridge], train, validation)

@@ -1,0 +1,45 @@
+"""The linear probe, as in Radford et al., "Learning Transferable Visual Models From Natural Language Supervision"."""
+
+import warnings
+
+import numpy as np
+
+from fewshot_gp.errors import FewShotError, require_positive
+from fewshot_gp.gp.examples import Examples
+from fewshot_gp.methods.frozen import FrozenFeatureMethod
+from fewshot_gp.predictors.linear import LinearPredictor, LinearSearch, joined
+
+
+def fit_probe(train: Examples, inverse_penalty: float) -> LinearPredictor:
+    """Multinomial logistic regression with an L2 penalty, and the same weight on every class."""
+    from sklearn.linear_model import LogisticRegression  # Takes a second, which other methods need not wait.
+
+    rows = joined(train.features)
+    probe = LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=1000)
+    with warnings.catch_warnings():  # Few rows a class look like regression to scikit-learn.
+        warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%")
+        probe.fit(rows.cpu().numpy(), train.labels.cpu().numpy())
+    weight, bias = probe.coef_, probe.intercept_
+    if train.classes == 2:  # scikit-learn then gives the second class's logit alone.
+        weight, bias = np.concatenate([0 * weight, weight]), np.concatenate([0 * bias, bias])
+    return LinearPredictor(rows.new_tensor(weight.T), rows.new_tensor(bias))
+
+
+class LinearProbe(FrozenFeatureMethod):
+    """Logistic regression on the encoders' joined unit features.
+
+    Args:
+        inverse_penalties: The values of scikit-learn's C to choose from. The first is used if nothing is held out.
+    """
+
+    name = "linear_probe"
+
+    def __init__(self, inverse_penalties: tuple[float, ...] = (100.0, 10.0, 1000.0)) -> None:
+        super().__init__()
+        if not inverse_penalties:
+            raise FewShotError("model.inverse_penalties is empty. Give at least one value.")
+        require_positive("model", inverse_penalties=min(inverse_penalties))
+        self.inverse_penalties = inverse_penalties
+
+    def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> LinearSearch:
+        return LinearSearch(fit_probe, self.inverse_penalties, train, validation)

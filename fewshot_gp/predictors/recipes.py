@@ -1,0 +1,56 @@
+"""The GP ensemble's settings, shared by its LightningModule and its estimator."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
+
+from fewshot_gp.errors import FewShotError, choose, require_at_least, require_positive
+from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
+from fewshot_gp.gp.examples import Examples
+from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
+from fewshot_gp.predictors.memory import ProblemSize, default_recipe_bytes, paper_recipe_bytes
+from fewshot_gp.predictors.paper_tuner import PaperTuner
+from fewshot_gp.predictors.tuner import Tuner
+
+RecipeName = Literal["default", "paper"]
+
+_CHOICES = {"recipe": RecipeName, "mean": Mean, "kernel": Kernel, "lengths": Lengths, "objective": Objective}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe and its switches. None leaves a switch to the recipe."""
+
+    recipe: RecipeName = "default"
+    steps: int | None = None
+    lr: float | None = None
+    mean: Mean | None = None
+    kernel: Kernel | None = None
+    lengths: Lengths | None = None
+    objective: Objective | None = None
+
+    def __post_init__(self) -> None:
+        switches = self._switches()
+        for key, value in (switches | {"recipe": self.recipe}).items():
+            if key in _CHOICES:
+                choose(key, str(value), dict.fromkeys(get_args(_CHOICES[key])))
+        require_at_least(1, "model", steps=switches.get("steps", 1))
+        require_positive("model", lr=switches.get("lr", 1))
+        if self.recipe == "default" and (paper_only := [key for key in switches if key != "steps"]):
+            raise FewShotError(f"{paper_only[0]} is a switch of the paper's recipe. Set recipe to paper, or remove it.")
+
+    @property
+    def uses_validation(self) -> bool:
+        return self.recipe == "paper"
+
+    def bytes_needed(self, size: ProblemSize) -> int:
+        if self.recipe == "default":
+            return default_recipe_bytes(size)
+        return paper_recipe_bytes(size._replace(validation_rows=0) if self.objective == "marginal" else size)
+
+    def tuner(self, train: Examples, validation: Examples | None, seed: int) -> Tuner:
+        if self.recipe == "default":
+            return EnsembleTuner(train, **self._switches())
+        return PaperTuner(train, validation, seed, **self._switches())
+
+    def _switches(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None and key != "recipe"}
