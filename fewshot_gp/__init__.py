@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fewshot_gp.version import __version__
+
 if TYPE_CHECKING:
     from fewshot_gp.estimator import GPEnsembleClassifier
 
-__version__ = "0.1.0"
 __all__ = ["GPEnsembleClassifier", "__version__"]
 
 

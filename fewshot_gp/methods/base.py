@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
 
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.errors import FewShotError
@@ -30,8 +29,8 @@ class Method(LightningModule, ABC):
     resumable: ClassVar[bool] = True
     """Whether an interrupted fit carries on from its checkpoint, or starts again."""
 
-    def declare_needs(self, data: FewShotData, device: torch.device | None = None, precision: str = "32-true") -> None:
-        """Tell `data` what to load. With a `device`, also have it refuse a job that cannot fit there."""
+    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+        """Tell `data` what to load. With a `trainer`, also refuse a job that it cannot carry out."""
 
     @abstractmethod
     def calibrated_model(self) -> SavedModel:

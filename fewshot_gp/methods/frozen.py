@@ -1,14 +1,17 @@
 """The base class of methods that fit on frozen features and a prior."""
 
+import logging
 from abc import abstractmethod
 from typing import Any, ClassVar, cast
 
 import torch
+from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.feature_data import FeatureBatch, FeatureData
+from fewshot_gp.errors import FewShotError
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.base import Method
@@ -16,6 +19,8 @@ from fewshot_gp.predictors.base import FeaturePredictor
 from fewshot_gp.predictors.memory import ProblemSize, require_fit
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.predictors.tuner import Tuner
+
+log = logging.getLogger(__name__)
 
 
 class FrozenFeatureMethod(Method):
@@ -46,17 +51,20 @@ class FrozenFeatureMethod(Method):
     def data(self) -> FeatureData:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def declare_needs(self, data: FewShotData, device: torch.device | None = None, precision: str = "32-true") -> None:
+    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+        if trainer is not None and trainer.max_epochs != 1:
+            raise FewShotError(f"{self.name} tunes in one epoch, so trainer.max_epochs must be 1.")
+
         def admit(size: ProblemSize) -> None:
-            if device is not None:
-                size = size._replace(bytes_a_number=_dtype(precision).itemsize)
-                require_fit(self.bytes_needed(size), size, device)
+            if trainer is not None:
+                size = size._replace(bytes_a_number=_dtype(trainer.precision).itemsize)
+                require_fit(self.bytes_needed(size), size, trainer.strategy.root_device)
 
         assert isinstance(data, FeatureData)
         data.wants_validation, data.admit = self.uses_validation, admit
 
     def prepare_data(self) -> None:
-        self.declare_needs(self.data, self.trainer.strategy.root_device, self.trainer.precision)
+        self.declare_needs(self.data, self.trainer)
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
@@ -79,6 +87,8 @@ class FrozenFeatureMethod(Method):
 
     def calibrated_model(self) -> SavedModel:
         source = self.data.source
+        if self.global_step < self.tuner.steps and not self.tuner.converged:
+            log.warning(f"The trainer.* settings cut tuning short, at step {self.global_step} of {self.tuner.steps}.")
         predictor = self.tuner.predictor()
         del self.tuner  # Its matrices are as large as the model's own.
         return SavedModel(

@@ -8,7 +8,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fewshot_gp import __version__
 from fewshot_gp.errors import FewShotError, brief, choose
 from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
 from fewshot_gp.predictors.base import Predictor
@@ -17,6 +16,7 @@ from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
 from fewshot_gp.predictors.linear import LinearPredictor
 from fewshot_gp.predictors.paper_gp import PaperPredictor
 from fewshot_gp.predictors.protonet import PrototypePredictor
+from fewshot_gp.version import __version__
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"

@@ -3,13 +3,13 @@
 import json
 from typing import Any, NoReturn
 
+import torch
 import yaml
 from pytorch_lightning import Callback, Trainer, seed_everything
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from fewshot_gp import __version__
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.episodic_data import EpisodicData
 from fewshot_gp.errors import FewShotError, brief, choose
@@ -18,7 +18,8 @@ from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_configs
 from fewshot_gp.runs.folder import RunFolder, default_folder
-from fewshot_gp.runs.keys import SUPPLIED, check_keys
+from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error
+from fewshot_gp.version import __version__
 
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 _SEEDS = 2**32
@@ -31,7 +32,7 @@ _PURPOSES = {
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the usage text, which lists some seventy keys."""
-        raise FewShotError(message) from ex
+        raise FewShotError(plain_type_error(message)) from ex
 
 
 class FewShotCLI(LightningCLI):
@@ -118,6 +119,8 @@ class FewShotCLI(LightningCLI):
         own = options["callbacks"] or []
         options["callbacks"] = callbacks + (own if isinstance(own, list) else [own])
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
+        if options["accelerator"] == "auto" and not torch.cuda.is_available():
+            options["accelerator"] = "cpu"  # Not Apple's MPS, which has no float64.
         if options["logger"] in (None, True):
             options["logger"] = CSVLogger(self.folder.path, name="logs")
         try:

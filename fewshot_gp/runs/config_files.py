@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-import fewshot_gp
 from fewshot_gp.errors import FewShotError, brief, suggestion
 
 
@@ -26,7 +25,7 @@ class Flag:
 
 def shipped_configs() -> Path:
     """The top-level `configs/`: inside the package in a wheel, and beside it in a checkout."""
-    package = Path(fewshot_gp.__file__).parent
+    package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 

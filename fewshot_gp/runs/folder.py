@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from fewshot_gp import __version__
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import read_json, read_versioned, remove, value_digest, write_json, write_text
+from fewshot_gp.version import __version__
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """Short messages for keys that are misspelt, or that belong to another method."""
 
 import inspect
+import re
 
 from pytorch_lightning import Trainer
 
@@ -13,6 +14,14 @@ from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten
 SUPPLIED = {"model": {"backbone", "image_format"}, "data": {"seed"}, "trainer": set()}
 """Arguments that the run passes in itself, and that are therefore not keys."""
 
+_TYPE_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "list": 'a list, written as "[first, second]",',
+    "NoneType": "null",
+}
 _TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "help", "print_config", *SUPPLIED}
 
 
@@ -46,3 +55,13 @@ def check_keys(arguments: list[ConfigFile | Flag], method: type[Method]) -> None
             elsewhere = [other for other in sorted(known) if other.split(".")[-1] == key.split(".")[-1]]
             hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, sorted(known))
             raise FewShotError(f"Unknown key {key}{place}.{hint} Add --help to list the keys.")
+
+
+def plain_type_error(message: str) -> str:
+    """The parser's report on a value of the wrong type, in one line. Its other messages pass unchanged."""
+    match = re.match(r'Parser key "([\w.]+)":.*Given value: (.*)', message, re.DOTALL)
+    kinds = re.findall(r"^ +- (.*)", message, re.MULTILINE)
+    words = [_TYPE_WORDS.get(kind.removeprefix("Expected a <class '").removesuffix("'>")) for kind in kinds]
+    if not match or not words or None in words:
+        return message
+    return f"{match[1]} must be {' or '.join(map(str, words))}, but it is {match[2]}."

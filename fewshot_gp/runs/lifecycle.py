@@ -30,7 +30,7 @@ def run(cli: FewShotCLI) -> str:
     _check(trainer)
     with collect_warnings() as warnings:
         # The folder is untouched until the data has loaded: bad input leaves nothing, and destroys nothing.
-        cli.model.declare_needs(data, trainer.strategy.root_device, trainer.precision)
+        cli.model.declare_needs(data, trainer)
         data.load(trainer.strategy.root_device)
         with folder.claim():
             stopwatch.start()
@@ -41,6 +41,8 @@ def run(cli: FewShotCLI) -> str:
             cli.model.calibrated_model().save(folder.model)
             fit_seconds, test_start = stopwatch.seconds, time.perf_counter()
             cli.model.adopt(SavedModel.load(folder.model, trainer.strategy.root_device))
+            if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
+                log.warning("The trainer.* settings limit the test, so its figures may not cover the whole test set.")
             trainer.test(cli.model, datamodule=data, verbose=False)
             metrics = scoreboard.results | {
                 "fit_seconds": fit_seconds,
@@ -61,6 +63,8 @@ def prepare(cli: FewShotCLI) -> str:
 def _check(trainer: Trainer) -> None:
     if trainer.world_size > 1:
         raise FewShotError("A run uses one process. Set --trainer.devices 1, and run seeds side by side instead.")
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        raise FewShotError("Calibration and metrics need float64. Set --trainer.accelerator to cpu or cuda.")
     if trainer.precision in ("16-true", "bf16-true"):
         raise FewShotError(
             f"The GP needs float32, so {trainer.precision} cannot work. Use --trainer.precision bf16-mixed."

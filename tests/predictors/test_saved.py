@@ -2,16 +2,19 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from fewshot_gp.errors import FewShotError
+from fewshot_gp.gp.examples import Features
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.predictors.cdkt import CDKTPredictor
 from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
-from fewshot_gp.predictors.episodic import Calibration
+from fewshot_gp.predictors.episodic import Calibration, Tasks
 from fewshot_gp.predictors.saved import EncoderRecord, SavedModel
 from tests.fakes import clusters
 
@@ -77,3 +80,17 @@ def test_loading_needs_no_lightning(saved):
         "lightning"
         not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )
+
+
+@pytest.mark.parametrize("kind", ["gp_ensemble", "gp_ensemble_one_shot", "gp_ensemble_paper", "linear", "cdkt"])
+def test_a_model_of_format_1_still_predicts_the_same(kind):
+    """Loading computes the whitening and the posterior again, so a change to either would alter users' models."""
+    folder = Path(__file__).parent / "format_1"
+    given, predictor = load_file(folder / "examples.safetensors"), SavedModel.load(folder / kind).predictor
+    if kind == "cdkt":
+        features = predictor.embed(given["pixels"])[None]
+        prediction = predictor.predict(Tasks(features[:, :3], torch.arange(3)[None], features[:, 3:], 3))
+    else:
+        prediction = predictor.predict(Features((given["a"], given["b"]), given["prior"]))
+    for name in ("scores", "probabilities", "uncertainty"):
+        assert_close(getattr(prediction, name), given[f"{kind}.{name}"], rtol=1e-3, atol=1e-3)

@@ -114,6 +114,9 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         (["-c", "demo.yaml", "--data.templates", '["a {}"]'], "needs an open_clip encoder"),
         (["-c", "gp_eurosat.yaml", "--data.templates", "[a photo]"], "where the class name goes"),
         (["-c", "demo.yaml", "--model.kernel", "matern"], "switch of the paper's recipe"),
+        (["-c", "demo.yaml", "--trainer.max_epochs", 3], "tunes in one epoch"),
+        (["-c", "demo.yaml", "--data.shots", "x"], "data.shots must be a whole number or null, but it is x."),
+        (["-c", "demo.yaml", "--data.encoders", "clip_rn50"], 'written as "[first, second]"'),
         (["-c", "demo.yaml", "--recipe", "paper"], "Did you mean model.recipe?"),
         (["-c", "demo.yaml", "--data.path", "x.npz"], "gp_features.yaml"),
         (["-c", "demo.yaml", "--data.synthetic_shots", 2], "needs data.synthetic_path"),
@@ -144,3 +147,9 @@ def test_bad_input_gets_a_short_message_and_leaves_no_folder(args, message, refu
 def test_a_bad_config_file_is_explained(content, message, refused):
     Path("mine.yaml").write_bytes(content)
     assert message in refused(*CDKT, "--config", "mine.yaml")
+
+
+def test_the_automatic_device_is_never_one_without_float64(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("pytorch_lightning.accelerators.MPSAccelerator.is_available", lambda: True)
+    assert parse("-c", "demo.yaml").build_trainer([]).strategy.root_device.type == "cpu"

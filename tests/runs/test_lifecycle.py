@@ -205,3 +205,12 @@ def test_cuda_agrees_with_the_cpu(either, train):
             f"c-{accelerator}",
         )
     assert metrics("cuda")["accuracy"] == pytest.approx(metrics("cpu")["accuracy"], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("limit", "note"),
+    [(["--trainer.max_steps", 1], "cut tuning short"), (["--trainer.limit_test_batches", 1], "limit the test")],
+)
+def test_a_run_that_lightning_cuts_short_says_so(limit, note, train, clip_name):
+    assert note in train(*ensemble(clip_name), *limit).out
+    assert note not in train(*ensemble(clip_name)).out
