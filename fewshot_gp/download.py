@@ -92,14 +92,20 @@ def _fetch(source: Source, root: Path) -> None:
             if source.archive == "zip":
                 shutil.unpack_archive(fetched, unpacked, "zip")
             else:
-                shutil.unpack_archive(fetched, unpacked, source.archive, filter="data")
+                _untar(fetched, unpacked)
             if source.inner:
-                shutil.unpack_archive(unpacked / source.inner, unpacked, "gztar", filter="data")
+                _untar(unpacked / source.inner, unpacked)
             fetched = unpacked / source.member
             if not fetched.exists():
                 raise FewShotError(f"the archive has no {source.member}.")
         (root / source.target).parent.mkdir(parents=True, exist_ok=True)
         fetched.rename(root / source.target)
+
+
+def _untar(file: Path, folder: Path) -> None:
+    with tarfile.open(file) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has no filters.
+        archive.extractall(folder)
 
 
 def _save(source: Source, path: Path) -> None:

@@ -35,7 +35,7 @@ def test_a_missing_benchmark_is_fetched_and_unpacked(name, base, server, data_ro
         (b"\n<!DOCTYPE html><p>Quota exceeded", {}, "web page"),
         (b"data", {"md5": "0" * 32}, "MD5"),
         (b"data", {"archive": "zip"}, "zip"),
-        (b"data", {"archive": "gztar"}, "tar"),
+        (b"data", {"archive": "gztar"}, "could not be opened"),
     ],
 )
 def test_a_bad_download_is_explained_and_never_kept(content, options, message, server, tmp_path):
