@@ -143,6 +143,24 @@ def test_awkward_data_works(model, case, shots):
     assert model.score(test, NEW_Y[new]) > 0.85
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [np.arange(18).repeat(2), np.tile(np.arange(18), 3), np.r_[:18, 0, 0, 7]],
+    ids=["each twice", "all thrice", "some"],
+)
+def test_copies_of_rows_change_nothing(model, rows, caplog):
+    clean = clone(model).fit(X, Y, PRIOR).predict_proba(NEW, NEW_PRIOR)
+    assert_array_equal(model.fit([x[rows] for x in X], Y[rows], PRIOR[rows]).predict_proba(NEW, NEW_PRIOR), clean)
+    assert f"{len(rows) - 18} of the {len(rows)} training rows" in caplog.text
+
+
+def test_a_copy_with_another_label_is_kept_and_makes_that_row_uncertain(model):
+    model.fit([np.r_[x, x[:1]] for x in X], np.r_[Y, 1])
+    probabilities = model.predict_proba([x[:2] for x in X])
+    assert probabilities[0, 0] < probabilities[1, 0]
+    assert probabilities[0, 1] > probabilities[0, 2]
+
+
 @pytest.mark.parametrize("shots", [1, 4])
 def test_features_that_say_nothing_give_even_probabilities(model, shots):
     model.fit(np.ones((3 * shots, 5)), np.arange(3 * shots) % 3, prior=np.zeros((3 * shots, 3)))

@@ -1,5 +1,6 @@
 """Rows of frozen features, as every method on frozen encoders takes them."""
 
+import hashlib
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,13 @@ class Examples(NamedTuple):
     def real(self) -> Tensor:
         """A mask, [N]."""
         return torch.ones_like(self.labels, dtype=torch.bool) if self.synthetic is None else ~self.synthetic
+
+    def without_copies(self) -> "Examples":
+        """Only the first of any rows that have the same label and exactly the same features."""
+        arrays, first = [x.cpu().numpy() for x in self.features.encoded], dict[tuple[int, bytes], int]()
+        for row, label in enumerate(self.labels.tolist()):
+            first.setdefault((label, hashlib.sha256(b"".join(x[row].tobytes() for x in arrays)).digest()), row)
+        return self if len(first) == len(self.labels) else self.select(self.labels.new_tensor(list(first.values())))
 
     def counts(self) -> Tensor:
         """The number of rows of each class, [C]."""

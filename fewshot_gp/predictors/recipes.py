@@ -1,5 +1,6 @@
 """The GP ensemble's settings, shared by its LightningModule and its estimator."""
 
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
@@ -10,6 +11,8 @@ from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
 from fewshot_gp.predictors.memory import ProblemSize, default_recipe_bytes, paper_recipe_bytes
 from fewshot_gp.predictors.paper_tuner import PaperTuner
 from fewshot_gp.predictors.tuner import Tuner
+
+log = logging.getLogger(__name__)
 
 RecipeName = Literal["default", "paper"]
 
@@ -48,6 +51,10 @@ class Recipe:
         return paper_recipe_bytes(size._replace(validation_rows=0) if self.objective == "marginal" else size)
 
     def tuner(self, train: Examples, validation: Examples | None, seed: int) -> Tuner:
+        # A held-out row whose copy is trained on is always right, and would make the model far too sure.
+        rows, train = len(train.labels), train.without_copies()
+        if copies := rows - len(train.labels):
+            log.warning(f"{copies:,} of the {rows:,} training rows are exact copies of others, and are left out.")
         if self.recipe == "default":
             return EnsembleTuner(train, **self._switches())
         return PaperTuner(train, validation, seed, **self._switches())
