@@ -15,7 +15,7 @@ from fewshot_gp.errors import FewShotError, choose, listing
 from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.predictors.exact_gp import ExactGPPredictor
-from fewshot_gp.predictors.inputs import as_features, require_alike
+from fewshot_gp.predictors.inputs import as_features, require_alike, require_prior_as_in
 from fewshot_gp.predictors.memory import ProblemSize, require_fit, require_memory
 from fewshot_gp.predictors.paper_gp import PaperPredictor
 from fewshot_gp.predictors.recipes import Recipe, RecipeName
@@ -81,6 +81,7 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
                 raise FewShotError("The default recipe needs no validation set. Add those rows to the training set.")
             held = _examples(classes, *validation)
             require_alike(held.features, train.features, list(_named(validation[0])))
+            require_prior_as_in(held.features, train.features)
             held = held.select(torch.tensor(balanced_subset(held.labels.tolist(), self.max_val_rows, seed)))
         size = ProblemSize.of(train, held)._replace(bytes_a_number=dtype.itemsize)
         require_fit(recipe.bytes_needed(size), size, device)
@@ -107,12 +108,12 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_variance(self, X: Any) -> np.ndarray:
         """The GP's posterior variance, [M]. It is larger for rows unlike any training row."""
-        features = self._features(X, None, needs_prior=False)
+        features = self._features(X, None)
         return self._predictor.variance(features).cpu().numpy()
 
     def predict_covariance(self, X: Any) -> np.ndarray:
         """The GP's posterior covariance, [M, M], which is the same for every class."""
-        features = self._features(X, None, needs_prior=False)
+        features = self._features(X, None)
         rows, labels = features.rows, self._predictor.train.labels
         needed = 8 * rows * (3 * rows + 2 * len(labels))
         require_memory(
@@ -151,11 +152,11 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         self.n_features_in_ = sum(x.shape[1] for x in self._predictor.train.features.encoded)
         return self
 
-    def _features(self, X: Any, prior: Any, needs_prior: bool = True) -> Features:
+    def _features(self, X: Any, prior: Any) -> Features:
         check_is_fitted(self)
         named, train = _named(X), self._predictor.train.features
         features = as_features(named, prior, len(self.classes_))
-        require_alike(features, train if needs_prior else Features(train.encoded), list(named))
+        require_alike(features, train, list(named))
         return features
 
 

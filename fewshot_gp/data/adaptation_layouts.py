@@ -4,11 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fewshot_gp.data.splits import Split, images_in, subfolders
+from fewshot_gp.data.splits import STAGES, Split, images_in, subfolders
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import read_json, read_lines
-
-STAGES = ("train", "val", "test")
 
 
 def read_coop(images: Path, file: Path) -> dict[str, Split]:
@@ -73,8 +71,7 @@ def _class_folders(root: Path, keys: Sequence[str], classes: Sequence[str]) -> S
     if unknown := sorted(found - set(keys)):
         raise FewShotError(f"{root} has the class folders {listing(unknown)}, for which there are no training images.")
     groups = [sorted(images_in(root / key), key=os.fspath) if key in found else [] for key in keys]
-    labels = [label for label, group in enumerate(groups) for _ in group]
-    return Split([path for group in groups for path in group], labels, classes, listed_from_disk=True)
+    return Split.from_lists(groups, classes, listed_from_disk=True)
 
 
 def _pairs(file: Path) -> list[tuple[str, str]]:

@@ -24,12 +24,15 @@ Item = TypeVar("Item")
 _SHARD_ROWS = 1024
 
 
+def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 def digest_files(paths: Sequence[Path], workers: int) -> list[bytes]:
     """Each file's SHA-256. Caches go by content, so a moved file is still known and an edited one is not."""
-    chunks = [paths[start : start + 256] for start in range(0, len(paths), 256)]
     digests: list[bytes] = []
     with ThreadPoolExecutor(workers) as pool, progress("Checking files", "image", total=len(paths)) as bar:
-        for chunk in pool.map(lambda chunk: [file_digest(path) for path in chunk], chunks):
+        for chunk in pool.map(lambda chunk: [file_digest(path) for path in chunk], chunks(paths, 256)):
             digests += chunk
             bar.update(len(chunk))
     return digests
@@ -104,9 +107,9 @@ class CachedEncoder:
             self.encoder.network.to(self.device)
         todo = list(missing)
         with progress(f"Encoding with {self.name}", kind, total=len(todo)) as bar:
-            for shard in _chunks(todo, _SHARD_ROWS):
+            for shard in chunks(todo, _SHARD_ROWS):
                 parts = []
-                for batch in _chunks(shard, self.batch_size):
+                for batch in chunks(shard, self.batch_size):
                     parts.append(self._encode([missing[key] for key in batch], encode))
                     bar.update(len(batch))
                 features = torch.cat(parts)
@@ -123,7 +126,3 @@ class CachedEncoder:
             raise FewShotError(f"{self.name} gave non-finite features for {culprit}. Its weights may be damaged.")
         self.encoded += len(batch)
         return features
-
-
-def _chunks(keys: list[bytes], size: int) -> list[list[bytes]]:
-    return [keys[start : start + size] for start in range(0, len(keys), size)]

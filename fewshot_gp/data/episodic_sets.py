@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
-from fewshot_gp.data.splits import Split, images_in, require_files, subfolders, warn_if_partial
+from fewshot_gp.data.splits import STAGES, Split, images_in, require_files, subfolders, warn_if_partial
 from fewshot_gp.download import Source, ensure_present
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import read_text
 from fewshot_gp.images import ImageFormat
 
-STAGES = ("train", "val", "test")
 Groups = dict[str, dict[str, list[Path]]]
 """Stage, then class name, then image files."""
 

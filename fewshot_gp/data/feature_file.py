@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fewshot_gp.data.splits import STAGES
 from fewshot_gp.errors import FewShotError, brief, listing, suggestion
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.predictors.inputs import as_features, require_alike
-
-_STAGES = ("train", "val", "test")
 
 
 def read_feature_file(path: Path, encoders: list[str] | None) -> tuple[dict[str, Examples], list[str], list[str]]:
@@ -38,7 +37,7 @@ def _read(arrays: dict[str, np.ndarray], chosen: list[str] | None) -> tuple[dict
     if unknown := [name for name in chosen or () if name not in present]:
         raise FewShotError(f"data.encoders asks for {listing(unknown)}, but the file has {listing(present)}.")
     names = chosen or present or ["<name>"]
-    stages = [stage for stage in _STAGES if stage != "val" or any(key.startswith("val_") for key in arrays)]
+    stages = [stage for stage in STAGES if stage != "val" or any(key.startswith("val_") for key in arrays)]
     has_prior = any(f"{stage}_prior" in arrays for stage in stages)
     parts = ["labels", *(f"features_{name}" for name in names), *(["prior"] if has_prior else [])]
     needed = ["classes", *(f"{stage}_{part}" for stage in stages for part in parts)]

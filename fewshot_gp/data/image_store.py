@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fewshot_gp.data.encoding import digest_files
+from fewshot_gp.data.encoding import chunks, digest_files
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.files import atomic, value_digest
 from fewshot_gp.images import READER_VERSION, ImageFormat
@@ -35,8 +35,8 @@ def _build(file: Path, paths: Sequence[Path], image_format: ImageFormat, workers
     side = image_format.stored_size
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), side, side, image_format.channels)}
 
-    def decode(start: int) -> np.ndarray:
-        return np.stack([image_format.decode(path) for path in paths[start : start + _CHUNK]])
+    def decode(chunk: Sequence[Path]) -> np.ndarray:
+        return np.stack([image_format.decode(path) for path in chunk])
 
     # Written as a stream: on a full disk that raises an error, where a memory map would kill the process.
     with (
@@ -46,6 +46,6 @@ def _build(file: Path, paths: Sequence[Path], image_format: ImageFormat, workers
         progress("Decoding images", "image", total=len(paths)) as bar,
     ):
         np.lib.format.write_array_header_1_0(stream, header)
-        for images in pool.map(decode, range(0, len(paths), _CHUNK)):
+        for images in pool.map(decode, chunks(paths, _CHUNK)):
             stream.write(images.tobytes())
             bar.update(len(images))

@@ -14,6 +14,8 @@ from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)
 
+STAGES = ("train", "val", "test")
+
 
 @dataclass(frozen=True)
 class Split:
@@ -25,11 +27,18 @@ class Split:
     listed_from_disk: bool = False
 
     @classmethod
+    def from_lists(
+        cls, files: Sequence[Sequence[Path]], classes: Sequence[str], listed_from_disk: bool = False
+    ) -> Self:
+        """From each class's files, in the order given."""
+        labels = [label for label, group in enumerate(files) for _ in group]
+        return cls([path for group in files for path in group], labels, classes, listed_from_disk)
+
+    @classmethod
     def from_groups(cls, groups: Mapping[str, Sequence[Path]]) -> Self:
         """From class names to files. Both are sorted, so that no result depends on a file system's order."""
         classes = sorted(groups)
-        paths = [path for name in classes for path in sorted(groups[name])]
-        return cls(paths, [label for label, name in enumerate(classes) for _ in groups[name]], classes)
+        return cls.from_lists([sorted(groups[name]) for name in classes], classes)
 
     def __len__(self) -> int:
         return len(self.paths)

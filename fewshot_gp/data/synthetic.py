@@ -20,9 +20,7 @@ def read_synthetic(root: Path, train: Split, count: int) -> Split:
         names = [plain_name(key) for key in keys]
         # Two of ImageNet's classes share a name, and some data sets keep all classes in one folder.
         if len(set(names)) == len(names) and all(name in folders for name in names):
-            groups = [sorted(images_in(folders[name]))[:count] for name in names]
-            labels = [label for label, group in enumerate(groups) for _ in group]
-            split = Split([path for group in groups for path in group], labels, train.classes)
+            split = Split.from_lists([sorted(images_in(folders[name]))[:count] for name in names], train.classes)
             split.require_images(count, "data.synthetic_shots asks for", "Lower it, or add synthetic images.")
             return split
     names = [plain_name(name) for name in train.classes]

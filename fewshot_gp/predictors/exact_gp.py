@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fewshot_gp.calibration.links import log_softmax_link, log_softplus_link
-from fewshot_gp.errors import FewShotError
 from fewshot_gp.gp.exact import ExactPosterior
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.predictors.base import FeaturePredictor, Prediction
+from fewshot_gp.predictors.inputs import require_prior_as_in
 
 _CHUNK = 512
 
@@ -82,8 +82,7 @@ class ExactGPPredictor(FeaturePredictor):
             return self.posterior.covariance(self.kernel(embedded), prior)
 
     def _mean_and_cross(self, features: Features) -> tuple[Tensor, Tensor]:
-        if (features.prior is None) != (self.train.features.prior is None):
-            raise FewShotError("Give prior scores for new rows if, and only if, the model was fitted with them.")
+        require_prior_as_in(features, self.train.features)
         embedded = self.embed(features)
         cross = self.kernel(embedded)
         return self.prior_mean(features, embedded) + self.posterior.mean(cross), cross

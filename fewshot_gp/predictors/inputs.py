@@ -68,5 +68,8 @@ def require_alike(features: Features, train: Features, names: list[str]) -> None
     for what, new, old in zip(names, features.encoded, train.encoded, strict=True):
         if new.shape[1] != old.shape[1]:
             raise FewShotError(f"{what} has {new.shape[1]} columns, but had {old.shape[1]} in training.")
+
+
+def require_prior_as_in(features: Features, train: Features) -> None:
     if (features.prior is None) != (train.prior is None):
         raise FewShotError("Give prior scores for new rows if, and only if, the training rows have them.")

@@ -16,7 +16,7 @@ from fewshot_gp.errors import FewShotError, brief, choose
 from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
-from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_configs
+from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_names
 from fewshot_gp.runs.folder import RunFolder, default_folder
 from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error
 from fewshot_gp.version import __version__
@@ -51,7 +51,7 @@ class FewShotCLI(LightningCLI):
         self.method = choose("method", name or "cdkt", METHODS)
         check_keys(arguments, self.method)
         self.words = [_word(argument) for argument in arguments]
-        shipped = sorted(path.relative_to(shipped_configs()).as_posix() for path in shipped_configs().rglob("*.yaml"))
+        shipped = shipped_names()
         super().__init__(
             self.method,
             self.method.data_class,
@@ -126,7 +126,11 @@ class FewShotCLI(LightningCLI):
         try:
             return Trainer(**options)
         except (MisconfigurationException, ValueError, RuntimeError) as error:
-            raise FewShotError(f"Lightning refuses the trainer.* settings: {brief(error, 400)}") from error
+            raise refused_by_lightning(error) from error
+
+
+def refused_by_lightning(error: Exception) -> FewShotError:
+    return FewShotError(f"Lightning refuses the trainer.* settings: {brief(error, 400)}")
 
 
 def _word(argument: ConfigFile | Flag) -> str:

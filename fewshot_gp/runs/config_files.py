@@ -29,13 +29,17 @@ def shipped_configs() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
+def shipped_names() -> list[str]:
+    shipped = shipped_configs()
+    return sorted(path.relative_to(shipped).as_posix() for path in shipped.rglob("*.yaml"))
+
+
 def find_config(name: str) -> Path:
     """Look in the current folder, then among the shipped configs."""
-    shipped = shipped_configs()
-    for path in (Path(name).expanduser(), shipped / name):
+    for path in (Path(name).expanduser(), shipped_configs() / name):
         if path.is_file():
             return path
-    known = sorted(path.relative_to(shipped).as_posix() for path in shipped.rglob("*.yaml"))
+    known = shipped_names()
     raise FewShotError(
         f"There is no config {name}, here or among the shipped ones.{suggestion(name, known)} "
         f"Shipped: {', '.join(known)}."
@@ -92,11 +96,11 @@ def settle_method(arguments: list[ConfigFile | Flag]) -> str | None:
     return None if method is None else str(method)
 
 
-def flatten(config: dict[str, Any], sections: tuple[str, ...] = ("model", "data", "trainer")) -> dict[str, Any]:
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
     """With keys such as `data.shots`. Values under those keys stay whole."""
     flat = {}
     for key, value in config.items():
-        if key in sections and (value is None or isinstance(value, dict)):
+        if key in ("model", "data", "trainer") and (value is None or isinstance(value, dict)):
             flat.update({f"{key}.{inner}": item for inner, item in (value or {}).items()})
         else:
             flat[str(key)] = value

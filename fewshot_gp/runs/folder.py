@@ -1,6 +1,5 @@
 """The run folder: what it holds, whose it is, and when it may be written."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,8 +12,6 @@ from filelock import FileLock, Timeout
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import read_json, read_versioned, remove, value_digest, write_json, write_text
 from fewshot_gp.version import __version__
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 

@@ -7,11 +7,11 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.errors import FewShotError
 from fewshot_gp.evaluation.callbacks import Scoreboard
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.runs.callbacks import Stopwatch, WholeRunProgress, checkpointing
-from fewshot_gp.runs.cli import FewShotCLI
+from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
 from fewshot_gp.runs.console import collect_warnings, summary
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def run(cli: FewShotCLI) -> str:
             try:
                 _fit(cli, trainer)
             except MisconfigurationException as error:
-                raise FewShotError(f"Lightning refuses the trainer.* settings: {brief(error, 400)}") from error
+                raise refused_by_lightning(error) from error
             cli.model.calibrated_model().save(folder.model)
             fit_seconds, test_start = stopwatch.seconds, time.perf_counter()
             cli.model.adopt(SavedModel.load(folder.model, trainer.strategy.root_device))

@@ -10,11 +10,9 @@ from filelock import FileLock
 
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.predictors.saved import SavedModel
-from fewshot_gp.runs.config_files import shipped_configs
+from fewshot_gp.runs.config_files import shipped_names
 from tests import fakes
 from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot
-
-SHIPPED = sorted(path.relative_to(shipped_configs()).as_posix() for path in shipped_configs().rglob("*.yaml"))
 
 
 @pytest.fixture(params=["cdkt", "default", "paper", "linear_probe"])
@@ -40,7 +38,7 @@ def before_step(monkeypatch, step, action):
     monkeypatch.setattr(EpisodicMethod, "on_train_batch_start", hook)
 
 
-@pytest.mark.parametrize("config", SHIPPED)
+@pytest.mark.parametrize("config", shipped_names())
 def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, every_root):
     episodic = config.startswith(("cdkt", "methods/protonet"))
     if episodic:

@@ -78,8 +78,7 @@ class Geometry:
         self.hubness = [_hubness(prototypes) for prototypes in self.prototypes]
         self.rarity = _centred(train.counts().to(self.rows[0].dtype).rsqrt())
         self.targets = train.one_hot() - 1 / train.classes
-        prior = train.features.prior
-        self.prior_norm = 0.0 if prior is None else float(_centred(prior.double()).square().sum(-1).mean().sqrt())
+        self.prior_norm = prior_norm(train.features.prior)
 
     def whiten(self, features: Features) -> list[Tensor]:
         """Each `z_e`, [M, D_e]."""
@@ -87,8 +86,17 @@ class Geometry:
 
     def mean_terms(self, whitened: list[Tensor], prior: Tensor | None) -> MeanTerms:
         scores = [z @ p.mT - h for z, p, h in zip(whitened, self.prototypes, self.hubness, strict=True)]
-        prior = _centred(prior) / self.prior_norm if prior is not None and self.prior_norm > 0 else None
-        return MeanTerms(_centred(torch.stack(scores)), prior, self.rarity)
+        return MeanTerms(_centred(torch.stack(scores)), normalised_prior(prior, self.prior_norm), self.rarity)
+
+
+def prior_norm(scores: Tensor | None) -> float:
+    """The root-mean-square row norm of the training rows' centred scores [N, C]; 0 without any."""
+    return 0.0 if scores is None else float(_centred(scores.double()).square().sum(-1).mean().sqrt())
+
+
+def normalised_prior(scores: Tensor | None, norm: float) -> Tensor | None:
+    """`P`, [M, C]; None if there are no scores, or if the training rows' said nothing."""
+    return _centred(scores) / norm if scores is not None and norm > 0 else None
 
 
 def structure_weights(features: Features, floor: float) -> Tensor:

@@ -5,7 +5,14 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters, kernel, structure_weights
+from fewshot_gp.gp.ensemble.model import (
+    Geometry,
+    Hyperparameters,
+    kernel,
+    normalised_prior,
+    prior_norm,
+    structure_weights,
+)
 from fewshot_gp.gp.exact import condition
 from fewshot_gp.gp.examples import Examples, Features
 
@@ -34,8 +41,7 @@ def one_shot_rule(train: Examples, start: Hyperparameters) -> tuple[Hyperparamet
         weights=structure_weights(train.features, _SMALLEST_WEIGHT), prior_scale=start.prior_scale * 0
     )
     width = _width(_held_out_spread(train, hyper), train.classes)
-    geometry = Geometry(train)
-    prior = geometry.mean_terms(geometry.rows, train.features.prior).prior
+    prior = normalised_prior(train.features.prior, prior_norm(train.features.prior))
     if prior is None:
         return hyper, {"power": _POWER, "width": width}
 
