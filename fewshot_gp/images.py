@@ -1,6 +1,7 @@
 """Reading one image, and the pixel format of a network that is trained here."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,38 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.files import file_digest
 
 # Part of every cache key. Raise it when the same file starts to give other pixels.
 READER_VERSION = 1
 
 
-def read_image(path: Path) -> Image.Image:
+@dataclass(frozen=True, order=True)
+class PackedImage:
+    """Row `row` of an array of images that `file` holds. `pixels` is uint8 [H, W, 3]."""
+
+    file: Path
+    row: int
+    pixels: np.ndarray = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"image {self.row} of {self.file}"
+
+
+ImageRef = Path | PackedImage
+
+
+def image_digest(image: ImageRef) -> bytes:
+    """The SHA-256 of an image's content."""
+    if isinstance(image, Path):
+        return file_digest(image)
+    return hashlib.sha256(str(image.pixels.shape).encode() + image.pixels.tobytes()).digest()
+
+
+def read_image(path: ImageRef) -> Image.Image:
     """The file as an upright RGB image."""
+    if isinstance(path, PackedImage):
+        return Image.fromarray(path.pixels)
     try:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
@@ -56,7 +82,7 @@ class ImageFormat:
     def stored_size(self) -> int:
         return int(self.size * self.margin)
 
-    def decode(self, path: Path) -> np.ndarray:
+    def decode(self, path: ImageRef) -> np.ndarray:
         """The file as uint8 [stored_size, stored_size, channels]."""
         image = read_image(path)
         if self.ink:

@@ -1,6 +1,7 @@
 """Tiny data sets in each benchmark's real layout, and synthetic features."""
 
 import json
+import pickle
 
 import numpy as np
 import torch
@@ -44,6 +45,35 @@ def make_mini_imagenet(root, images=18):
                 save(picture(label, number), root / f"mini-imagenet/images/n{label:08d}{number:08d}.jpg")
                 rows.append(f"n{label:08d}{number:08d}.jpg,n{label:08d}")
         (root / f"mini-imagenet/{stage}.csv").write_text("\n".join(rows) + "\n")
+
+
+def make_pickles(folder, images=18, protocol=None):
+    """mini-ImageNet as learn2learn has it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, stage in enumerate(("train", "validation", "test")):
+        labels = range(5 * part, 5 * part + 5)
+        content = {
+            "image_data": np.stack([picture(label, number) for label in labels for number in range(images)]),
+            "class_dict": {
+                f"n{label:08d}": list(range(n * images, (n + 1) * images)) for n, label in enumerate(labels)
+            },
+        }
+        (folder / f"mini-imagenet-cache-{stage}.pkl").write_bytes(pickle.dumps(content, protocol))
+
+
+def make_lists(folder, images=18, absolute=True):
+    """As DKT's scripts write them: one list of names for all three files."""
+    for part, stage in enumerate(("base", "val", "novel")):
+        labels = [label for label in range(15) if label // 5 == part for _ in range(images)]
+        paths = [f"pictures/{label:02d}/{n % images:02d}.png" for n, label in enumerate(labels)]
+        for n, (label, path) in enumerate(zip(labels, paths, strict=True)):
+            save(picture(label, n % images), folder / path)
+        content = {
+            "label_names": [f"n{label:08d}" for label in range(15)],
+            "image_names": [str(folder / path) for path in paths] if absolute else paths,
+            "image_labels": labels,
+        }
+        (folder / f"{stage}.json").write_text(json.dumps(content))
 
 
 def make_omniglot(root, top="omniglot", images=20):

@@ -14,9 +14,9 @@ from torch import Tensor
 from fewshot_gp.data.feature_cache import FeatureCache
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.files import file_digest, value_digest
+from fewshot_gp.files import value_digest
 from fewshot_gp.gp.kernels import unit
-from fewshot_gp.images import READER_VERSION, random_crop, read_image
+from fewshot_gp.images import READER_VERSION, ImageRef, image_digest, random_crop, read_image
 from fewshot_gp.progress import progress
 
 Item = TypeVar("Item")
@@ -28,11 +28,11 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def digest_files(paths: Sequence[Path], workers: int) -> list[bytes]:
+def digest_files(paths: Sequence[ImageRef], workers: int) -> list[bytes]:
     """Each file's SHA-256. Caches go by content, so a moved file is still known and an edited one is not."""
     digests: list[bytes] = []
     with ThreadPoolExecutor(workers) as pool, progress("Checking files", "image", total=len(paths)) as bar:
-        for chunk in pool.map(lambda chunk: [file_digest(path) for path in chunk], chunks(paths, 256)):
+        for chunk in pool.map(lambda chunk: [image_digest(path) for path in chunk], chunks(paths, 256)):
             digests += chunk
             bar.update(len(chunk))
     return digests
@@ -41,7 +41,7 @@ def digest_files(paths: Sequence[Path], workers: int) -> list[bytes]:
 class _View(NamedTuple):
     """An image, or the random crop of it that `key` seeds."""
 
-    path: Path
+    path: ImageRef
     key: bytes | None
 
     def read(self) -> Image.Image:
@@ -67,7 +67,7 @@ class CachedEncoder:
         self.device, self.batch_size, self.workers = device, batch_size, workers
         self.encoded = self.reused = 0
 
-    def images(self, paths: Sequence[Path], digests: Sequence[bytes], crops: int = 0, seed: int = 0) -> Tensor:
+    def images(self, paths: Sequence[ImageRef], digests: Sequence[bytes], crops: int = 0, seed: int = 0) -> Tensor:
         """The features of N files, [N, D]. With `crops`, the mean over that many random crops of each."""
         if not crops:
             return self._views([_View(path, None) for path in paths], digests)

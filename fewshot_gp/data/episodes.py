@@ -1,62 +1,93 @@
 """Episodes. Each is a function of the seed, the stage and its index, and of nothing else."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fewshot_gp.data.augmentation import DRAWS
 from fewshot_gp.data.splits import Split
-from fewshot_gp.errors import FewShotError
+from fewshot_gp.errors import FewShotError, require_at_least
 from fewshot_gp.predictors.episodic import Tasks
 from fewshot_gp.seeding import generator
 
 
 @dataclass(frozen=True)
 class EpisodeShape:
-    """`ways` classes, each with `shots` support images and then `queries` query images."""
+    """`ways` classes, with `shots` support images each or a number for each, and `queries` query images each.
+
+    An episode's rows are its support images class by class, and then its queries class by class.
+    """
 
     ways: int
-    shots: int
+    shots: int | tuple[int, ...]
     queries: int
 
+    def __post_init__(self) -> None:
+        require_at_least(2, "data", ways=self.ways)
+        if len(self.support) != self.ways:
+            raise FewShotError(
+                f"data.shots lists {len(self.support)} classes, but data.ways is {self.ways}. "
+                "Give one number for all classes, or one for each."
+            )
+        require_at_least(1, "data", shots=min(self.support), queries=self.queries)
+
+    @property
+    def support(self) -> Sequence[int]:
+        """Support images of each class."""
+        return [self.shots] * self.ways if isinstance(self.shots, int) else self.shots
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        """Of an episode's rows."""
+        return np.concatenate([np.arange(self.ways).repeat(count) for count in (self.support, self.queries)])
+
     def split(self, features: Tensor) -> tuple[Tasks, Tensor]:
-        """Features [B, ways, shots + queries, D] to tasks, and their queries' labels [B, ways · queries]."""
-        labels = torch.arange(self.ways, device=features.device)[None, :, None].expand(features.shape[:3])
-        support, query = (part.flatten(1, 2) for part in features.split([self.shots, self.queries], 2))
-        support_labels, query_labels = (part.flatten(1) for part in labels.split([self.shots, self.queries], 2))
-        return Tasks(support, support_labels, query, self.ways), query_labels
+        """Features [B, rows, D] to tasks, and their queries' labels [B, ways · queries]."""
+        labels, cut = _labels_on(self, features.device).expand(len(features), -1), sum(self.support)
+        return Tasks(features[:, :cut], labels[:, :cut], features[:, cut:], self.ways), labels[:, cut:]
+
+    def __str__(self) -> str:
+        return f"{self.ways}-way {self.shots if isinstance(self.shots, int) else list(self.shots)}-shot"
+
+
+@functools.cache  # A copy to a GPU in every step would make the step wait.
+@torch.inference_mode(False)
+def _labels_on(shape: EpisodeShape, device: torch.device) -> Tensor:
+    return torch.from_numpy(shape.labels).to(device)
 
 
 class EpisodeSampler:
-    """Draws one split's episodes. Sizes are checked here, before anything is decoded."""
+    """Draws one split's episodes. Sizes are checked here, before anything is decoded.
 
-    def __init__(self, split: Split, shape: EpisodeShape, seed: int, stage: str) -> None:
+    With `copies` above 1 the split counts as that many splits of other classes, whose rows follow one another.
+    """
+
+    def __init__(self, split: Split, shape: EpisodeShape, seed: int, stage: str, copies: int = 1) -> None:
         if len(split.classes) < shape.ways:
             raise FewShotError(
                 f"Too few classes: data.ways asks for {shape.ways}, but the {stage} split has {len(split.classes)}. "
                 "Lower --data.ways, or check that the data set is whole."
             )
         split.require_images(
-            shape.shots + shape.queries,
-            f"{stage} episodes of {shape.shots} shots and {shape.queries} queries need",
+            max(shape.support) + shape.queries,
+            f"{stage} episodes of {max(shape.support)} shots and {shape.queries} queries need",
             "Lower --data.shots or --data.queries, or add images.",
         )
-        self.members, self.shape, self.seed, self.stage = split.rows_by_class(), shape, seed, stage
+        self.members = [rows + copy * len(split) for copy in range(copies) for rows in split.rows_by_class()]
+        self.shape, self.seed, self.stage = shape, seed, stage
 
     def rows(self, episodes: Iterable[int]) -> np.ndarray:
-        """The split's rows that B episodes use, [B, ways, shots + queries]."""
+        """The split's rows that B episodes use, [B, rows]."""
         return np.stack([self._rows(episode) for episode in episodes])
 
-    def augmentation_draws(self, episodes: Iterable[int]) -> np.ndarray:
-        """Uniform numbers for each image of B episodes, float32 [B, ways, shots + queries, DRAWS]."""
-        size = (self.shape.ways, self.shape.shots + self.shape.queries, DRAWS)
-        return np.stack([generator(self.seed, "augment", episode).random(size, np.float32) for episode in episodes])
-
     def _rows(self, episode: int) -> np.ndarray:
-        random = generator(self.seed, self.stage, episode)
+        random, queries = generator(self.seed, self.stage, episode), self.shape.queries
         classes = random.choice(len(self.members), self.shape.ways, replace=False)
-        count = self.shape.shots + self.shape.queries
-        return np.stack([random.choice(self.members[label], count, replace=False) for label in classes])
+        drawn = [
+            random.choice(self.members[label], shots + queries, replace=False)
+            for label, shots in zip(classes, self.shape.support, strict=True)
+        ]
+        return np.concatenate([rows[:-queries] for rows in drawn] + [rows[-queries:] for rows in drawn])

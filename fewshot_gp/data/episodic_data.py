@@ -3,40 +3,43 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fewshot_gp.data.augmentation import Augmentation, augment
+from fewshot_gp.data.augmentation import Augmentation, AugmentationName
 from fewshot_gp.data.base import Batches, FewShotData
+from fewshot_gp.data.episode_stores import EpisodeStores, FeatureStores, ImageStores
 from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape
 from fewshot_gp.data.episodic_sets import EPISODIC_SETS
-from fewshot_gp.data.image_store import open_store
+from fewshot_gp.data.splits import STAGES
 from fewshot_gp.errors import FewShotError, choose, require_at_least
+from fewshot_gp.images import ImageFormat
 
-_EVALUATION_EPISODES = 25
-_EVALUATION_IMAGES = 64
+# Rows × ways of the episodes that are solved at once. A CPU is fastest within its caches, a GPU on few launches.
+_EVALUATION_ENTRIES = {"cpu": 10_000, "cuda": 160_000}
 
 
 class TrainingBatch(NamedTuple):
-    """B episodes of K = shots + queries images a class.
+    """B episodes.
 
     Attributes:
-        images: As stored, uint8 [B, ways, K, side, side, channels].
-        draws: Their augmentation's random numbers, [B, ways, K, DRAWS].
+        items: As stored: uint8 images [B, rows, side, side, channels], or features [B, rows, D].
+        plans: How each is augmented, [B, rows, ...].
     """
 
-    images: Tensor
-    draws: Tensor
+    items: Tensor
+    plans: Tensor
 
 
 class EvaluationBatch(NamedTuple):
     """B episodes, as rows of a split whose images are each embedded once.
 
     Attributes:
-        rows: [B, ways, shots + queries].
+        rows: [B, rows].
         episodes: The episodes' numbers, [B].
     """
 
@@ -48,30 +51,36 @@ class EpisodicData(FewShotData):
     """Seeded episodes from disjoint training, validation and test classes.
 
     Args:
-        dataset: cub, mini_imagenet or omniglot.
+        dataset: cub, mini_imagenet, cross, omniglot, or folder for your own data at `path`.
+        path: The data set's own folder, if it is not in its usual place under `root`.
         ways: Classes an episode.
-        shots: Support images a class.
+        shots: Support images a class, or a list with a number for each class.
         queries: Query images a class.
         episodes_per_epoch: Training episodes between two validations.
         episodes_per_step: Training episodes a gradient step. More mean fewer steps, not a larger budget.
         val_episodes: Episodes that pick the checkpoint and calibrate it.
         test_episodes: Test episodes in all.
         image_size: The network's input size in pixels. By default, the benchmark's: 84, or 28 for Omniglot.
-        augmentation: `light` is small shifts and, for photographs, mirroring.
+        augmentation: Of training images. By default the recipe's: growing, or paper.
+        rotated_classes: Whether each training class, turned by 90, 180 and 270 degrees, gives three more.
     """
+
+    stores: EpisodeStores
 
     def __init__(
         self,
         dataset: str,
+        path: str | None = None,
         ways: int = 5,
-        shots: int = 1,
+        shots: int | list[int] = 1,
         queries: int = 16,
         episodes_per_epoch: int = 100,
         episodes_per_step: int | None = None,
         val_episodes: int = 300,
         test_episodes: int = 3000,
         image_size: int | None = None,
-        augmentation: Augmentation = "light",
+        augmentation: AugmentationName | None = None,
+        rotated_classes: bool = False,
         root: str = "data",
         cache_dir: str | None = None,
         download: bool = True,
@@ -80,58 +89,71 @@ class EpisodicData(FewShotData):
     ) -> None:
         super().__init__(root, cache_dir, download, num_workers, seed)
         self.dataset = choose("data set for an episodic method", dataset, EPISODIC_SETS)
-        self.shape = EpisodeShape(ways, shots, queries)
+        self.path = None if path is None else Path(path).expanduser()
+        self.shape = EpisodeShape(ways, shots if isinstance(shots, int) else tuple(shots), queries)
         self.episodes_per_epoch = episodes_per_epoch
         self.episodes_per_step = 1 if episodes_per_step is None else episodes_per_step
         self.episodes = {"val": val_episodes, "test": test_episodes}
-        self.image_format = self.dataset.image_format
-        if image_size is not None:
-            self.image_format = replace(self.image_format, size=image_size)
-        self.augmentation = augmentation
-        require_at_least(2, "data", ways=ways)
-        require_at_least(
-            1, "data", shots=shots, queries=queries, val_episodes=val_episodes, test_episodes=test_episodes
-        )
+        self.image_size, self.augmentation, self.rotated_classes = image_size, augmentation, rotated_classes
+        require_at_least(1, "data", val_episodes=val_episodes, test_episodes=test_episodes)
         require_at_least(1, "data", episodes_per_epoch=episodes_per_epoch, episodes_per_step=self.episodes_per_step)
+        require_at_least(1, "data", image_size=1 if image_size is None else image_size)
         if episodes_per_epoch % self.episodes_per_step:
             raise FewShotError(
                 f"data.episodes_per_epoch ({episodes_per_epoch}) must be a multiple of data.episodes_per_step "
                 f"({self.episodes_per_step})."
             )
         self.episodes_seen = 0
+        self.stages: tuple[str, ...] = STAGES
+        self.use_pixels()
+
+    def use_pixels(self, augmentation: AugmentationName = "growing", image_format: ImageFormat | None = None) -> None:
+        """Serve images. `augmentation` holds unless one was configured. `image_format` is a trained model's."""
+        if image_format is None:
+            image_format = replace(self.dataset.image_format, size=self.image_size or self.dataset.image_format.size)
+        elif self.image_size not in (None, image_format.size):
+            raise FewShotError(
+                f"The model takes {image_format.size} px images, but data.image_size is {self.image_size}. Remove it."
+            )
+        self.stores = ImageStores(Augmentation(self.augmentation or augmentation, image_format))
+
+    def use_encoder(self, name: str) -> None:
+        """Serve the features of a frozen encoder."""
+        if self.image_size is not None or self.augmentation not in (None, "none") or self.rotated_classes:
+            raise FewShotError(
+                f"data.image_size, augmentation and rotated_classes do not apply to the frozen encoder {name}, "
+                "which sees each image once, in its own format. Remove them."
+            )
+        self.stores = FeatureStores(name)
 
     def _load(self, device: torch.device) -> None:
-        splits = self.dataset.load(self.root, self.download)
-        self.samplers = {stage: EpisodeSampler(split, self.shape, self.seed, stage) for stage, split in splits.items()}
-        self.stores = {
-            stage: open_store(split.paths, self.image_format, self.cache_dir, self.workers)
-            for stage, split in splits.items()
+        splits = self.dataset.load(self.root, self.download, self.path)
+        self.classes = {stage: list(split.classes) for stage, split in splits.items()}
+        copies = {"train": 4 if self.rotated_classes else 1}
+        self.samplers = {
+            stage: EpisodeSampler(splits[stage], self.shape, self.seed, stage, copies.get(stage, 1))
+            for stage in self.stages
         }
+        self.stores.fill({stage: splits[stage] for stage in self.stages}, self, device)
+        self._device = device
+        self._validation_rows = self.samplers["val"].rows(range(self.episodes["val"]))
 
     def describe(self) -> str:
-        task = f"{self.shape.ways}-way {self.shape.shots}-shot"
-        return f"{self.dataset.title}, {task}, {self.episodes['test']:,} test episodes"
+        return f"{self.dataset.title}, {self.shape}, {self.episodes['test']:,} test episodes"
 
     def train_dataloader(self) -> Batches:
         def batch(_: int) -> TrainingBatch:
             # Numbered by the episodes trained on, not by position in the epoch: a resumed run carries straight on.
             episodes = range(self.episodes_seen, self.episodes_seen + self.episodes_per_step)
-            sampler = self.samplers["train"]
-            images = self.stores["train"][sampler.rows(episodes)]
-            return TrainingBatch(torch.from_numpy(images), torch.from_numpy(sampler.augmentation_draws(episodes)))
+            arrays = self.stores.training_items(self.samplers["train"].rows(episodes), episodes, self.seed)
+            return TrainingBatch._make(map(self._tensor, arrays))
 
         return Batches(self.episodes_per_epoch // self.episodes_per_step, batch)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if isinstance(batch, TrainingBatch):
-            self.episodes_seen += len(batch.images)
+            self.episodes_seen += len(batch.items)
         return batch
-
-    def training_pixels(self, images: Tensor, draws: Tensor) -> Tensor:
-        """One episode of a `TrainingBatch`, augmented: [ways · K, channels, size, size]."""
-        return augment(
-            images.flatten(0, 1), draws.flatten(0, 1), self.augmentation, self.image_format, self.dataset.mirror
-        )
 
     def val_dataloader(self) -> Batches:
         return self.evaluation_batches("val")
@@ -141,22 +163,32 @@ class EpisodicData(FewShotData):
 
     def evaluation_batches(self, stage: str) -> Batches:
         numbers = range(self.episodes[stage])
+        size = max(1, _EVALUATION_ENTRIES[self._device.type] // (len(self.shape.labels) * self.shape.ways))
 
         def batch(number: int) -> EvaluationBatch:
-            episodes = numbers[number * _EVALUATION_EPISODES : (number + 1) * _EVALUATION_EPISODES]
-            return EvaluationBatch(torch.from_numpy(self.samplers[stage].rows(episodes)), torch.tensor(episodes))
+            part = slice(number * size, (number + 1) * size)
+            rows = self._validation_rows[part] if stage == "val" else self.samplers[stage].rows(numbers[part])
+            return EvaluationBatch(torch.from_numpy(rows), torch.tensor(numbers[part]))
 
-        return Batches(math.ceil(len(numbers) / _EVALUATION_EPISODES), batch)
+        return Batches(math.ceil(len(numbers) / size), batch)
 
-    def evaluation_images(self, stage: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each image that the stage's episodes use, once: batches of rows [N] and stored images, uint8 [N, ...]."""
-        used = np.zeros(len(self.stores[stage]), dtype=bool)
+    def evaluation_inputs(self, stage: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each image that the stage's episodes use, once: batches of rows [N] and network inputs, on the device."""
+        store = self.stores.arrays[stage]
+        used = np.zeros(len(store), dtype=bool)
         for batch in self.evaluation_batches(stage):
             used[batch.rows.numpy()] = True
             if used.all():
                 break
-        for rows in torch.from_numpy(np.flatnonzero(used)).split(_EVALUATION_IMAGES):
-            yield rows, torch.from_numpy(self.stores[stage][rows.numpy()])
+        rows, size = np.flatnonzero(used), self.stores.evaluation_rows(self._device)
+        for part in np.split(rows, range(size, len(rows), size)):
+            numbers, items = (self._tensor(x).to(self._device, non_blocking=True) for x in (part, store[part]))
+            yield numbers, self.stores.evaluation_inputs(items)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        """From pinned memory, a copy to a GPU queues behind its work instead of waiting for it."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self._device.type == "cuda" else tensor
 
     def state_dict(self) -> dict[str, Any]:
         return {"episodes_seen": self.episodes_seen}

@@ -1,112 +1,121 @@
-"""The benchmarks for meta-learning, whose training, validation and test classes are disjoint."""
+"""The data sets for meta-learning, whose training, validation and test classes are disjoint."""
 
-import csv
-import re
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
-from fewshot_gp.data.splits import STAGES, Split, images_in, require_files, subfolders, warn_if_partial
+from fewshot_gp.data.episodic_layouts import CUB, LISTS, OMNIGLOT, PICKLES, TABLES, Groups, Layout
+from fewshot_gp.data.splits import STAGES, Split, require_files, warn_if_partial
 from fewshot_gp.download import Source, ensure_present
 from fewshot_gp.errors import FewShotError, listing
-from fewshot_gp.files import read_text
-from fewshot_gp.images import ImageFormat
-
-Groups = dict[str, dict[str, list[Path]]]
-"""Stage, then class name, then image files."""
-
-_OMNIGLOT_VALIDATION = ("Sanskrit", "Syriac_(Estrangelo)", "Tagalog", "Tifinagh")
-
-
-def _read_cub(folder: Path) -> Groups:
-    groups: Groups = {stage: {} for stage in STAGES}
-    for species in subfolders(folder / "images"):
-        if not (match := re.match(r"(\d+)\.", species.name)):
-            raise FewShotError(
-                f"{species} is not named like CUB's class folders (001.Name). Move it out, or rename it."
-            )
-        # By the number in the name, not by position: a partial copy then keeps each class in its own split.
-        stage = ("train", "val", "train", "test")[(int(match[1]) - 1) % 4]
-        groups[stage][species.name] = images_in(species)
-    return groups
-
-
-def _read_mini_imagenet(folder: Path) -> Groups:
-    groups: Groups = {stage: defaultdict(list) for stage in STAGES}
-    for stage in STAGES:
-        table = folder / f"{stage}.csv"
-        rows = csv.reader(read_text(table).splitlines())
-        lines = [(n, [cell.strip() for cell in row]) for n, row in enumerate(rows, 1) if "".join(row).strip()]
-        if not lines or [cell.lower() for cell in lines[0][1]] != ["filename", "label"]:
-            raise FewShotError(f"{table} must start with the header filename,label and be separated by commas.")
-        for number, row in lines[1:]:
-            if len(row) != 2 or not all(row):
-                raise FewShotError(f"Line {number} of {table} must hold a file name and a label.")
-            groups[stage][row[1]].append(folder / "images" / row[0])
-    return groups
-
-
-def _read_omniglot(folder: Path) -> Groups:
-    groups: Groups = {stage: {} for stage in STAGES}
-    for part, usual_stage in (("images_background", "train"), ("images_evaluation", "test")):
-        for alphabet in subfolders(folder / part):
-            stage = "val" if alphabet.name in _OMNIGLOT_VALIDATION else usual_stage
-            for character in subfolders(alphabet):
-                groups[stage][f"{alphabet.name}/{character.name}"] = images_in(character)
-    return groups
+from fewshot_gp.images import ImageFormat, ImageRef
 
 
 @dataclass(frozen=True)
 class EpisodicSet:
-    """One benchmark.
+    """One data set.
 
     Attributes:
         title: Its name in messages.
+        layouts: The forms that it may have. The first that is whole is read.
         folders: Its usual folder under the data root, then other names for it.
-        read: From that folder to its images.
-        sources: What the folder must hold. Their targets are relative to it.
+        sources: For the layouts that can be fetched, their parts, relative to that folder. The last is the default.
         size: The published (classes, images).
         image_format: The protocol's input size and colours.
-        mirror: Whether a mirrored image keeps its class.
     """
 
     title: str
-    folders: tuple[str, ...]
-    read: Callable[[Path], Groups]
-    sources: tuple[Source, ...]
-    size: tuple[int, int]
-    image_format: ImageFormat
-    mirror: bool = True
+    layouts: tuple[Layout, ...]
+    folders: tuple[str, ...] = ()
+    sources: Mapping[Layout, tuple[Source, ...]] = field(default_factory=dict)
+    size: tuple[int, int] | None = None
+    image_format: ImageFormat = field(default_factory=lambda: ImageFormat(84))
 
-    def load(self, root: Path, download: bool) -> dict[str, Split]:
-        name = next((name for name in self.folders if (root / name).is_dir()), self.folders[0])
-        sources = [replace(source, target=f"{name}/{source.target}") for source in self.sources]
+    def load(self, root: Path, download: bool, path: Path | None = None) -> dict[str, Split[ImageRef]]:
+        """The three splits, from the folder `path` if there is one, else from under `root`."""
+        folder, layout = self._find(root, download) if path is None else (path, self._layout_of(path))
+        splits = _checked(layout.read(folder), folder)
+        if self.size is not None:
+            found = sum(len(split.classes) for split in splits.values()), sum(map(len, splits.values()))
+            warn_if_partial(self.title, found, self.size)
+        return splits
+
+    def _layout_of(self, folder: Path) -> Layout:
+        if not folder.is_dir():
+            raise FewShotError(f"data.path must be a folder, and {folder} is not one.")
+        for layout in self.layouts:
+            if all((folder / file).exists() for file in layout.files):
+                return layout
+        forms = "".join(f"\n  {', '.join(layout.files)}" for layout in self.layouts)
+        raise FewShotError(f"{folder} must hold all that one of these lines names:{forms}")
+
+    def _find(self, root: Path, download: bool) -> tuple[Path, Layout]:
+        if not self.folders:
+            raise FewShotError("Give the data's folder as --data.path.")
+        places = [(name, layout) for name in self.folders for layout in self.layouts]
+        if PICKLES in self.layouts:  # learn2learn keeps them in the root itself.
+            places.append((".", PICKLES))
+        present = {(name, layout): [(root / name / file).exists() for file in layout.files] for name, layout in places}
+        for (name, layout), files in present.items():
+            if all(files):
+                return root / name, layout
+        # Complete a copy that was begun, rather than fetch another form beside it.
+        begun = [key for key, files in present.items() if any(files)]
+        name, layout = begun[0] if begun else (self.folders[0], [*self.sources][-1])
+        if layout not in self.sources:
+            return root / name, self._layout_of(root / name)
+        sources = [replace(source, target=Path(name, source.target).as_posix()) for source in self.sources[layout]]
         ensure_present(self.title, sources, root, download)
-        splits = {stage: Split.from_groups(groups) for stage, groups in self.read(root / name).items()}
-        for first, second in combinations(STAGES, 2):
-            if shared := sorted(set(splits[first].classes) & set(splits[second].classes)):
+        return root / name, layout
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Trains on every class of `source`, and validates and tests on `target`'s own splits."""
+
+    title: str
+    source: EpisodicSet
+    target: EpisodicSet
+
+    @property
+    def image_format(self) -> ImageFormat:
+        return self.target.image_format
+
+    def load(self, root: Path, download: bool, path: Path | None = None) -> dict[str, Split[ImageRef]]:
+        if path is not None:
+            raise FewShotError(f"data.path does not apply to {self.title}, which reads two data sets from data.root.")
+        source, target = self.source.load(root, download), self.target.load(root, download)
+        train = {name: images for split in source.values() for name, images in split.groups().items()}
+        return _checked({"train": train, "val": target["val"].groups(), "test": target["test"].groups()}, root)
+
+
+def _checked(groups: Groups, folder: Path) -> dict[str, Split[ImageRef]]:
+    splits = {stage: Split.from_groups(groups[stage]) for stage in STAGES}
+    for first, second in combinations(STAGES, 2):
+        for kind, key in (("classes", "classes"), ("images", "paths")):
+            if shared := sorted(set(getattr(splits[first], key)) & set(getattr(splits[second], key))):
                 raise FewShotError(
-                    f"The {first} and {second} splits of {root / name} share the classes {listing(shared)}. "
+                    f"The {first} and {second} splits of {folder} share the {kind} {listing(shared, 3)}. "
                     "Split the data by class, not by image."
                 )
-        for split in splits.values():
-            require_files(split.paths)
-        found = sum(len(split.classes) for split in splits.values()), sum(len(split) for split in splits.values())
-        warn_if_partial(self.title, found, self.size)
-        return splits
+    for stage, split in splits.items():
+        # A repeated image could be its own query.
+        if repeated := split.repeated():
+            raise FewShotError(f"The {stage} split of {folder} lists {listing(repeated, 3)} twice. Keep one of each.")
+        require_files([path for path in split.paths if isinstance(path, Path)])
+    return splits
 
 
 _OMNIGLOT = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 _MINI_IMAGENET = "https://raw.githubusercontent.com/twitter/meta-learning-lstm/master/data/miniImagenet"
 
-EPISODIC_SETS = {
-    "cub": EpisodicSet(
-        title="CUB-200-2011",
-        folders=("CUB_200_2011",),
-        read=_read_cub,
-        sources=(
+_cub = EpisodicSet(
+    title="CUB-200-2011",
+    layouts=(LISTS, CUB),
+    folders=("CUB_200_2011", "CUB"),
+    sources={
+        CUB: (
             Source(
                 "images",
                 "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
@@ -114,34 +123,43 @@ EPISODIC_SETS = {
                 archive="gztar",
                 member="CUB_200_2011/images",
             ),
-        ),
-        size=(200, 11_788),
-        image_format=ImageFormat(84),
-    ),
-    "mini_imagenet": EpisodicSet(
-        title="mini-ImageNet",
-        folders=("mini-imagenet",),
-        read=_read_mini_imagenet,
-        sources=(
+        )
+    },
+    size=(200, 11_788),
+)
+_mini_imagenet = EpisodicSet(
+    title="mini-ImageNet",
+    layouts=(LISTS, TABLES, PICKLES),
+    folders=("mini-imagenet", "miniImagenet"),
+    sources={
+        TABLES: (
             Source("images", hint="the 60,000 ImageNet images that the CSV files name, in one flat folder"),
             *(Source(f"{stage}.csv", f"{_MINI_IMAGENET}/{stage}.csv") for stage in STAGES),
         ),
-        size=(100, 60_000),
-        image_format=ImageFormat(84),
-    ),
+        PICKLES: tuple(Source(file, f"https://zenodo.org/record/7978538/files/{file}") for file in PICKLES.files),
+    },
+    size=(100, 60_000),
+)
+
+EPISODIC_SETS: dict[str, EpisodicSet | Transfer] = {
+    "cub": _cub,
+    "mini_imagenet": _mini_imagenet,
+    "cross": Transfer("mini-ImageNet → CUB", _mini_imagenet, _cub),
     "omniglot": EpisodicSet(
         title="Omniglot",
+        layouts=(LISTS, OMNIGLOT),
         folders=("omniglot", "omniglot-py"),
-        read=_read_omniglot,
-        sources=tuple(
-            Source(part, f"{_OMNIGLOT}/{part}.zip", md5, archive="zip", member=part)
-            for part, md5 in (
-                ("images_background", "68d2efa1b9178cc56df9314c21c6e718"),
-                ("images_evaluation", "6b91aef0f799c5bb55b94e3f2daec811"),
+        sources={
+            OMNIGLOT: tuple(
+                Source(part, f"{_OMNIGLOT}/{part}.zip", md5, archive="zip", member=part)
+                for part, md5 in (
+                    ("images_background", "68d2efa1b9178cc56df9314c21c6e718"),
+                    ("images_evaluation", "6b91aef0f799c5bb55b94e3f2daec811"),
+                )
             )
-        ),
+        },
         size=(1_623, 32_460),
         image_format=ImageFormat(28, margin=1.0, ink=True),
-        mirror=False,
     ),
+    "folder": EpisodicSet("your own data", layouts=(LISTS, TABLES, PICKLES)),
 }

@@ -93,18 +93,28 @@ class FeatureData(FewShotData):
             self.source = FileSource(Path(path).expanduser(), encoders)
 
         # The method sets these.
-        self.tuning_steps, self.wants_validation = 1, True
+        self.tuning_steps, self.wants_validation, self._fits = 1, True, True
         self.admit: Callable[[ProblemSize], None] = lambda size: None
 
+    def serve_test_only(self, text_embeddings: Tensor | None) -> None:
+        """For a model that is fitted already. Its class embeddings [C, D], if it has any, replace the prompts."""
+        self._fits = self.wants_validation = False
+        self.source.text_embeddings = None if text_embeddings is None else text_embeddings.cpu()
+
     def _load(self, device: torch.device) -> None:
-        request = Request(self.shots, self.max_val_images if self.wants_validation else 0, self.admit)
+        request = Request(self._fits, self.shots, self.max_val_images if self.wants_validation else 0, self.admit)
         stages = self.source.load(self, request, device)
-        self.train, self.validation, self.test = stages["train"], stages.get("val"), stages["test"]
-        self.admit(ProblemSize.of(self.train, self.validation))
+        self.test = stages["test"]
+        if self._fits:
+            self.train, self.validation = stages["train"], stages.get("val")
+            self.admit(ProblemSize.of(self.train, self.validation))
 
     def describe(self) -> str:
-        shots = f"{len(self.train.labels):,} training images" if self.shots is None else f"{self.shots}-shot"
-        return f"{self.source.title}, {self.train.classes:,} classes, {shots}, {len(self.test.labels):,} test images"
+        parts = [self.source.title, f"{self.test.classes:,} classes", f"{len(self.test.labels):,} test images"]
+        if self._fits:
+            rows = f"{len(self.train.labels):,} training images"
+            parts.insert(2, rows if self.shots is None else f"{self.shots}-shot")
+        return ", ".join(parts)
 
     def train_dataloader(self) -> Batches:
         """One item a tuning step. Every step uses the whole training set, which the method holds."""

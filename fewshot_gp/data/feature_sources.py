@@ -33,11 +33,13 @@ class Request(NamedTuple):
     """Which rows are wanted.
 
     Attributes:
+        training: Whether any training rows are.
         shots: Training rows a class, or None for all.
         validation_rows: The most validation rows; 0 for none.
         admit: Called with the job's size before any long work, and raises if it cannot fit.
     """
 
+    training: bool
     shots: int | None
     validation_rows: int
     admit: Callable[[ProblemSize], None]
@@ -67,7 +69,7 @@ class FeatureSource(ABC):
 
     @abstractmethod
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
-        """`train`, `test` and, if there are such rows, `val`."""
+        """`test` and, if there are such rows and they are wanted, `train` and `val`."""
 
 
 @dataclass
@@ -78,6 +80,8 @@ class FileSource(FeatureSource):
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         stages, self.classes, names = read_feature_file(self.path, self.encoder_names)
         self.title, self.encoders = self.path.name, [EncoderRecord(name, None) for name in names]
+        if not request.training:
+            return {"test": stages["test"]}
         shots = k_shot_rows(stages["train"].labels.tolist(), self.classes, request.shots, data.seed)
         stages["train"] = stages["train"].select(torch.tensor(shots))
         validation = stages.pop("val", None)
@@ -143,9 +147,11 @@ class ImageSource(FeatureSource):
         splits = self.dataset.load(data.root, data.download)
         # ImageNet's million are listed from its folders. For the others, any seed should find its images.
         require_files([path for split in splits.values() if not split.listed_from_disk for path in split.paths])
-        splits["train"] = splits["train"].k_shot(request.shots, data.seed)
+        splits["train"] = (
+            splits["train"].k_shot(request.shots, data.seed) if request.training else splits["train"].select([])
+        )
         splits["val"] = splits["val"].select(request.validation_subset(splits["val"].labels, data.seed))
-        if self.synthetic_path is not None:
+        if self.synthetic_path is not None and request.training:
             count = self.synthetic_shots or paper_count(len(splits["train"]) // len(splits["train"].classes))
             splits["synthetic"] = read_synthetic(Path(self.synthetic_path).expanduser(), splits["train"], count)
         return splits
@@ -162,7 +168,7 @@ class ImageSource(FeatureSource):
 
     def _encode(self, splits: dict[str, Split], data: FewShotData, device: torch.device) -> dict[str, Examples]:
         # Prompts and weights come first, so that a wrong name fails before any long work.
-        class_prompts = [] if self.prior_encoder is None else self._prompts(data)
+        class_prompts = [] if self.prior_encoder is None or self.text_embeddings is not None else self._prompts(data)
         networks = [load_encoder(name, data.cache_dir, data.download) for name in self.encoder_names]
         self.encoders = [EncoderRecord(n, e.weights_digest) for n, e in zip(self.encoder_names, networks, strict=True)]
         digests = {stage: digest_files(split.paths, data.workers) for stage, split in splits.items()}
@@ -173,7 +179,7 @@ class ImageSource(FeatureSource):
                 crops = self.train_crops if stage in ("train", "synthetic") else 0
                 encoded[stage].append(encoder.images(split.paths, digests[stage], crops, data.seed))
             log.info(f"{name}: encoded {encoder.encoded:,} images, and took {encoder.reused:,} from the cache.")
-            if position == self.prior_encoder:
+            if position == self.prior_encoder and class_prompts:
                 self.text_embeddings = encoder.class_embeddings(class_prompts)
         return {
             stage: Examples(self._with_prior(encoded[stage]), torch.tensor(split.labels), len(self.classes))
@@ -183,4 +189,8 @@ class ImageSource(FeatureSource):
     def _with_prior(self, encoded: list[Tensor]) -> Features:
         if self.prior_encoder is None or self.text_embeddings is None:
             return Features(tuple(encoded))
+        if encoded[self.prior_encoder].shape[1] != self.text_embeddings.shape[1]:
+            raise FewShotError(
+                f"The model's zero-shot classifier is not from {self.encoder_names[self.prior_encoder]}."
+            )
         return Features(tuple(encoded), unit(encoded[self.prior_encoder]) @ self.text_embeddings.mT)

@@ -11,14 +11,14 @@ import numpy as np
 from fewshot_gp.data.encoding import chunks, digest_files
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.files import atomic, value_digest
-from fewshot_gp.images import READER_VERSION, ImageFormat
+from fewshot_gp.images import READER_VERSION, ImageFormat, ImageRef
 from fewshot_gp.progress import progress
 
 FORMAT_VERSION = 1
 _CHUNK = 64
 
 
-def open_store(paths: Sequence[Path], image_format: ImageFormat, cache_dir: Path, workers: int) -> np.ndarray:
+def open_store(paths: Sequence[ImageRef], image_format: ImageFormat, cache_dir: Path, workers: int) -> np.ndarray:
     """Read-only uint8 [N, side, side, channels], in the order of `paths`. It need not fit in memory."""
     content = hashlib.sha256(b"".join(digest_files(paths, workers))).hexdigest()
     key = value_digest([content, asdict(image_format), READER_VERSION])
@@ -31,11 +31,11 @@ def open_store(paths: Sequence[Path], image_format: ImageFormat, cache_dir: Path
         raise FewShotError(f"The cache file {file} is damaged ({brief(error)}). Delete it and run again.") from error
 
 
-def _build(file: Path, paths: Sequence[Path], image_format: ImageFormat, workers: int) -> None:
+def _build(file: Path, paths: Sequence[ImageRef], image_format: ImageFormat, workers: int) -> None:
     side = image_format.stored_size
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), side, side, image_format.channels)}
 
-    def decode(chunk: Sequence[Path]) -> np.ndarray:
+    def decode(chunk: Sequence[ImageRef]) -> np.ndarray:
         return np.stack([image_format.decode(path) for path in chunk])
 
     # Written as a stream: on a full disk that raises an error, where a memory map would kill the process.

@@ -2,40 +2,42 @@
 
 import logging
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
 from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.images import ImageRef
 from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)
 
 STAGES = ("train", "val", "test")
 
+Ref = TypeVar("Ref", bound=ImageRef)
+
 
 @dataclass(frozen=True)
-class Split:
+class Split(Generic[Ref]):
     """Image files with labels, which index `classes`. Files that were `listed_from_disk` are known to exist."""
 
-    paths: Sequence[Path]
+    paths: Sequence[Ref]
     labels: Sequence[int]
     classes: Sequence[str]
     listed_from_disk: bool = False
 
     @classmethod
-    def from_lists(
-        cls, files: Sequence[Sequence[Path]], classes: Sequence[str], listed_from_disk: bool = False
-    ) -> Self:
+    def from_lists(cls, files: Sequence[Sequence[Ref]], classes: Sequence[str], listed_from_disk: bool = False) -> Self:
         """From each class's files, in the order given."""
         labels = [label for label, group in enumerate(files) for _ in group]
         return cls([path for group in files for path in group], labels, classes, listed_from_disk)
 
     @classmethod
-    def from_groups(cls, groups: Mapping[str, Sequence[Path]]) -> Self:
+    def from_groups(cls, groups: Mapping[str, Sequence[Ref]]) -> Self:
         """From class names to files. Both are sorted, so that no result depends on a file system's order."""
         classes = sorted(groups)
         return cls.from_lists([sorted(groups[name]) for name in classes], classes)
@@ -46,7 +48,15 @@ class Split:
     def rows_by_class(self) -> list[np.ndarray]:
         return rows_by_class(self.labels, len(self.classes))
 
-    def folder_names(self) -> list[str]:
+    def groups(self) -> dict[str, list[Ref]]:
+        """What `from_groups` takes."""
+        members = zip(self.classes, self.rows_by_class(), strict=True)
+        return {name: [self.paths[row] for row in rows] for name, rows in members}
+
+    def repeated(self) -> list[Ref]:
+        return [path for path, count in Counter(self.paths).items() if count > 1]
+
+    def folder_names(self: "Split[Path]") -> list[str]:
         """For each class, the name of a folder that holds one of its images."""
         example = dict(zip(self.labels, self.paths, strict=True))
         return [example[label].parent.name if label in example else "" for label in range(len(self.classes))]

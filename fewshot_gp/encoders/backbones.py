@@ -1,54 +1,158 @@
-"""Networks that episodic methods train from scratch."""
+"""What an episodic method trains: a whole network on pixels, or a head on a frozen encoder's features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from fewshot_gp.errors import FewShotError, choose
+from fewshot_gp.encoders.registry import parse_name
+from fewshot_gp.errors import FewShotError, brief, suggestion
 from fewshot_gp.images import ImageFormat
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
+@dataclass(frozen=True)
+class FeatureFormat:
+    """The input of a head: `width` features of a frozen encoder."""
+
+    width: int
+
+
+InputFormat = ImageFormat | FeatureFormat
+
+
 class Standardise(nn.Module):
-    """ImageNet's normalisation of RGB pixels in [0, 1], [N, 3, H, W]."""
+    """Normalisation of RGB pixels in [0, 1], [N, 3, H, W]. By default, ImageNet's."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN)[:, None, None], persistent=False)
-        self.register_buffer("std", torch.tensor(IMAGENET_STD)[:, None, None], persistent=False)
+        self.register_buffer("mean", torch.tensor(mean)[:, None, None], persistent=False)
+        self.register_buffer("std", torch.tensor(std)[:, None, None], persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.std
 
 
-def conv4(image_format: ImageFormat) -> nn.Module:
-    """Four blocks of 3×3 convolution with 64 channels, batch norm, ReLU and 2×2 max pooling.
+class Head(nn.Module):
+    """`x + W x` on features [N, D]. `W` starts at zero, so training starts from the encoder's own geometry."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width, width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + features @ self.weight.mT
+
+
+def conv(channels: int, blocks: int) -> nn.Module:
+    """Blocks of 3×3 convolution with 64 channels, batch norm and ReLU. The first four also pool 2×2.
 
     [N, channels, S, S] to [N, 64 · ⌊S/16⌋²]: 1,600 features at 84 px, and 64 at 28 px.
     """
-    if image_format.size < 16:
-        raise FewShotError(f"conv4 needs data.image_size of at least 16, but it is {image_format.size}.")
-    blocks = [
-        # Pooling commutes with ReLU, and doing it first quarters ReLU's work.
-        nn.Sequential(nn.Conv2d(inputs, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.MaxPool2d(2), nn.ReLU())
-        for inputs in (image_format.channels, 64, 64, 64)
+    layers = [
+        nn.Sequential(
+            nn.Conv2d(64 if block else channels, 64, 3, padding=1, bias=False),
+            nn.BatchNorm2d(64),
+            nn.MaxPool2d(2) if block < 4 else nn.Identity(),  # It commutes with ReLU, and quarters ReLU's work.
+            nn.ReLU(),
+        )
+        for block in range(blocks)
     ]
-    return nn.Sequential(*blocks, nn.Flatten())
+    return nn.Sequential(*layers, nn.Flatten())
 
 
-BACKBONES: dict[str, Callable[[ImageFormat], nn.Module]] = {"conv4": conv4}
+def resnet10(channels: int) -> nn.Module:
+    """A ResNet with one basic block a stage. [N, channels, S, S] to [N, 512]."""
+    from torchvision.models.resnet import BasicBlock, ResNet
+
+    network = ResNet(BasicBlock, [1, 1, 1, 1])
+    network.conv1.in_channels = channels
+    network.conv1.weight = nn.Parameter(network.conv1.weight.detach()[:, :channels].clone())
+    network.fc = nn.Identity()
+    return network
 
 
-def build_backbone(name: str, image_format: ImageFormat) -> nn.Module:
-    """A freshly initialised network from pixels in [0, 1], [N, channels, S, S], to features [N, D]."""
-    network = choose("backbone", name, BACKBONES)(image_format)
+BACKBONES: dict[str, Callable[[int], nn.Module]] = {
+    "conv4": lambda channels: conv(channels, 4),
+    "conv6": lambda channels: conv(channels, 6),
+    "resnet10": resnet10,
+}
+
+
+def frozen_encoder(backbone: str) -> str | None:
+    """The name of the encoder that `backbone` keeps frozen, or None if it is a network to train."""
+    if backbone in BACKBONES or is_timm(backbone):
+        return None
+    encoder = backbone.removeprefix("frozen:")
+    try:
+        parse_name(encoder)
+    except FewShotError as error:
+        raise FewShotError(
+            f"Unknown backbone '{backbone}'.{suggestion(backbone, BACKBONES)} Write {', '.join(BACKBONES)} or "
+            "timm:NAME to train a network, or a frozen encoder such as hf:facebook/dinov2-small, clip_vit_b16 or "
+            "frozen:timm:resnet18.a1_in1k."
+        ) from error
+    return encoder
+
+
+def is_timm(backbone: str) -> bool:
+    return backbone.startswith("timm:")
+
+
+def is_pretrained(backbone: str) -> bool:
+    """Whether `backbone` is a network whose name, by its tag, says which weights it starts from."""
+    return is_timm(backbone) and "." in backbone
+
+
+def build_backbone(name: str, inputs: InputFormat, fetch_weights: bool = False) -> tuple[nn.Module, int]:
+    """A network from pixels in [0, 1] [N, channels, S, S], or from features, to features [N, D]; and D.
+
+    Its weights are fresh, unless `fetch_weights` is set and the name `is_pretrained`.
+    """
+    if isinstance(inputs, FeatureFormat):
+        return Head(inputs.width), inputs.width
+    if is_timm(name):
+        standardise, network = _from_timm(name, inputs, fetch_weights and is_pretrained(name))
+    else:
+        standardise, network = Standardise(), BACKBONES[name](inputs.channels)
     for parameter in network.parameters():
         if parameter.ndim == 4:  # Convolutions and pooling run faster with channels last.
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
-    return nn.Sequential(nn.Identity() if image_format.ink else Standardise(), network)
+    backbone = nn.Sequential(nn.Identity() if inputs.ink else standardise, network)
+    try:
+        with torch.no_grad():
+            width = backbone.eval()(torch.zeros(1, inputs.channels, inputs.size, inputs.size)).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        raise FewShotError(
+            f"{name} cannot take images of {inputs.size} px ({brief(error)}). Raise --data.image_size."
+        ) from error
+    return backbone.train(), width
+
+
+def _from_timm(name: str, inputs: ImageFormat, pretrained: bool) -> tuple[nn.Module, nn.Module]:
+    """The model's normalisation, and the model without its classifier."""
+    import timm  # It takes seconds.
+
+    model = name.removeprefix("timm:")
+    if ":" in model:
+        raise FewShotError(
+            f"A trained timm backbone is named by its architecture, as in timm:resnet18, since a saved model must "
+            f"not depend on a folder or a repository. To use these weights as they are, write frozen:{name}."
+        )
+    if not timm.is_model(model):
+        raise FewShotError(f"timm has no model '{model}'.{suggestion(model, timm.list_models())}")
+    try:
+        config = timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
+        size = {"img_size": inputs.size} if config.fixed_input_size else {}
+        network = timm.create_model(model, pretrained=pretrained, num_classes=0, in_chans=inputs.channels, **size)
+    except Exception as error:  # timm raises many types for a bad tag, a bad size or no network.
+        raise FewShotError(
+            f"Cannot build the backbone {name} for images of {inputs.size} px: {brief(error)}"
+        ) from error
+    return Standardise(config.mean, config.std), network

@@ -1,10 +1,16 @@
-"""The tempered logistic-softmax likelihood."""
+"""The tempered logistic-softmax likelihood, and its averages under a Gaussian.
+
+Averages use one fixed set of quasi-random draws for all rows, so a result depends on no batch and on no seed.
+"""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+_FLOOR = 1e-12
 
 
 def log_likelihood(latents: Tensor, temperature: float) -> Tensor:
@@ -12,22 +18,33 @@ def log_likelihood(latents: Tensor, temperature: float) -> Tensor:
     return logsigmoid(latents / temperature).log_softmax(-1)
 
 
-@functools.lru_cache(maxsize=16)
-def _normal_draws(samples: int, classes: int) -> Tensor:
-    """Fixed quasi-random standard normals in antithetic pairs, [samples rounded up to even, C]."""
-    uniform = torch.quasirandom.SobolEngine(classes, scramble=True, seed=0).draw(
-        (samples + 1) // 2, dtype=torch.float64
-    )
-    normal = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
-    return torch.cat([normal, -normal])
-
-
 def predictive_probabilities(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
-    """The likelihood averaged over `f ~ N(mean, diag variance)`: two [..., C] to [..., C].
+    """`E p(y | f)` under `f ~ N(mean, diag variance)`: two [..., C] to [..., C]."""
+    return _log_sigmoids(mean, variance, temperature, samples).softmax(-2).mean(-1)
 
-    All rows share one set of draws, so a prediction does not depend on its batch or on any seed.
-    """
-    draws = _normal_draws(samples, mean.shape[-1]).to(mean)
-    # Samples go last: reducing over a short class axis is several times faster when it is not the innermost.
-    latents = torch.addcmul(mean[..., None] / temperature, variance.sqrt()[..., None] / temperature, draws.mT)
-    return logsigmoid(latents).softmax(-2).mean(-1)
+
+def log_predictive_probabilities(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
+    """`log E p(y | f)`, finite also where the probability underflows: two [..., C] to [..., C]."""
+    logs = _log_sigmoids(mean, variance, temperature, samples).log_softmax(-2)
+    return logs.logsumexp(-1) - math.log(logs.shape[-1])
+
+
+def expected_log_likelihood(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
+    """`E log p(y | f)`: two [..., C] to [..., C]."""
+    return _log_sigmoids(mean, variance, temperature, samples).log_softmax(-2).mean(-1)
+
+
+def _log_sigmoids(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
+    """`log σ((mean + √variance ε) / τ)`, [..., C, samples]. A short class axis reduces faster if it is not the last."""
+    draws = _normal_draws(samples, mean.shape[-1], mean.device, mean.dtype)
+    deviation = variance.clamp_min(_FLOOR).sqrt()
+    return logsigmoid(torch.addcmul(mean[..., None] / temperature, deviation[..., None] / temperature, draws))
+
+
+@functools.cache
+@torch.inference_mode(False)  # Training may reuse what a test made.
+def _normal_draws(samples: int, classes: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Standard normals in antithetic pairs, [C, samples rounded up to even]."""
+    sobol = torch.quasirandom.SobolEngine(classes, scramble=True, seed=0)
+    normal = torch.special.ndtri(sobol.draw((samples + 1) // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
+    return torch.cat([normal, -normal]).mT.contiguous().to(device, dtype)

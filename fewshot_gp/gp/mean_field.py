@@ -5,7 +5,7 @@ Shapes: `...` is any batch of episodes, C the classes, N the labelled points and
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class MeanFieldPosterior(NamedTuple):
         variance: The marginal variances `v`, [..., C, N].
         weights: `ν`, [..., C, N].
         root_precision: The diagonal of `S = √W`, with `W = ω/τ²`, [..., C, N].
-        factor: `L` with `L Lᵀ = I + S K S`, [..., C, N, N].
+        inverse_factor: `L⁻¹`, with `L Lᵀ = I + S K S`, [..., C, N, N].
         prior_mean: `a`.
         auxiliaries: The factors that this Gaussian was updated from.
     """
@@ -49,7 +49,7 @@ class MeanFieldPosterior(NamedTuple):
     variance: Tensor
     weights: Tensor
     root_precision: Tensor
-    factor: Tensor
+    inverse_factor: Tensor
     prior_mean: Tensor | float
     auxiliaries: Auxiliaries
 
@@ -61,18 +61,23 @@ class MeanFieldPosterior(NamedTuple):
             prior_variance: `k**`, [..., M].
         """
         mean = self.prior_mean + self.weights @ cross
-        return mean.mT, _variance(self.factor, self.root_precision, cross, prior_variance).mT
+        return mean.mT, _variance(self.inverse_factor, self.root_precision, cross, prior_variance).mT
 
     def kl_divergence(self) -> Tensor:
         """`Σ_c KL(q(f_c) ‖ p(f_c)) = Σ_c ½ (νᵀ(μ − a) − Σ_n W v) + Σ_n log L_nn`, [...]."""
         quadratic = self.weights * (self.mean - self.prior_mean) - self.root_precision.square() * self.variance
-        return (0.5 * quadratic + self.factor.diagonal(dim1=-2, dim2=-1).log()).sum((-2, -1))
+        return (0.5 * quadratic - self.inverse_factor.diagonal(dim1=-2, dim2=-1).log()).sum((-2, -1))
 
 
 def infer(
-    kernel: Tensor, targets: Tensor, temperature: float, prior_mean: Tensor | float, sweeps: int
+    kernel: Tensor,
+    targets: Tensor,
+    temperature: float,
+    prior_mean: Tensor | float,
+    sweeps: int,
+    through_sweeps: bool = False,
 ) -> MeanFieldPosterior:
-    """Run `sweeps` sweeps. Gradients reach `kernel` and `prior_mean` through the last Gaussian update only.
+    """Run `sweeps` sweeps.
 
     Sweeps start at the labels. From the prior, wrong classes feel no push, and a network trained on the
     resulting bound collapses to one feature vector.
@@ -83,12 +88,15 @@ def infer(
         temperature: `τ`.
         prior_mean: `a`.
         sweeps: At least 1.
+        through_sweeps: Whether gradients pass through every sweep. If not, they reach `kernel` and `prior_mean`
+            through the last Gaussian update only, which is all that a bound needs. The start is a constant.
     """
     with torch.no_grad():
         prior_variance = kernel.diagonal(dim1=-2, dim2=-1)[..., None, :]
         mean = (2 * targets - 1) * prior_variance.clamp_min(0).sqrt()
         shape = torch.ones_like(prior_variance)
         auxiliaries = _update_auxiliaries(mean, _START_VARIANCE * prior_variance, shape, targets, temperature, _WARM_UP)
+    with torch.set_grad_enabled(through_sweeps and torch.is_grad_enabled()):
         for _ in range(sweeps - 1):
             posterior = _update_gaussian(kernel, targets, auxiliaries, temperature, prior_mean)
             auxiliaries = _update_auxiliaries(
@@ -143,15 +151,40 @@ def _update_gaussian(
     precision = auxiliaries.omega / temperature**2
     root = precision.clamp_min(_FLOOR**2).sqrt()
     identity = torch.eye(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
-    # B's eigenvalues are at least 1, so only a non-finite kernel can fail, and that shows in the result.
-    factor = torch.linalg.cholesky_ex(identity + root[..., None] * kernel[..., None, :, :] * root[..., None, :]).L
+    inverse = _InverseFactor.apply(identity + root[..., None] * kernel[..., None, :, :] * root[..., None, :], identity)
     pull = (targets - auxiliaries.log_rate.exp()) / (2 * temperature) - precision * prior_mean
-    weights = pull - root * torch.cholesky_solve((root * (pull @ kernel))[..., None], factor)[..., 0]
-    variance = _variance(factor, root, kernel, kernel.diagonal(dim1=-2, dim2=-1))
-    return MeanFieldPosterior(prior_mean + weights @ kernel, variance, weights, root, factor, prior_mean, auxiliaries)
+    half = (inverse * (root * (pull @ kernel))[..., None, :]).sum(-1, keepdim=True)
+    weights = pull - root * (inverse * half).sum(-2)
+    variance = _variance(inverse, root, kernel, kernel.diagonal(dim1=-2, dim2=-1))
+    return MeanFieldPosterior(prior_mean + weights @ kernel, variance, weights, root, inverse, prior_mean, auxiliaries)
 
 
-def _variance(factor: Tensor, root: Tensor, cross: Tensor, prior_variance: Tensor) -> Tensor:
+def _variance(inverse_factor: Tensor, root: Tensor, cross: Tensor, prior_variance: Tensor) -> Tensor:
     """`k** − ‖L⁻¹ S k*‖²`, [..., C, M]."""
-    half = torch.linalg.solve_triangular(factor, root[..., None] * cross[..., None, :, :], upper=False)
-    return (prior_variance[..., None, :] - half.square().sum(-2)).clamp_min(0)
+    half = (inverse_factor * root[..., None, :]).flatten(-3, -2) @ cross
+    explained = half.unflatten(-2, root.shape[-2:]).square().sum(-2)
+    return (prior_variance[..., None, :] - explained).clamp_min(0)
+
+
+class _InverseFactor(torch.autograd.Function):
+    """`M = L⁻¹` for a symmetric `B = L Lᵀ`, [..., N, N].
+
+    On a GPU a small triangular solve costs as much as dozens of products. With `M`, a sweep needs one solve and
+    its gradient none: `dM = −Φ(M dB Mᵀ) M`, where `Φ` keeps the lower triangle and halves the diagonal.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, identity: Tensor) -> Tensor:
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+        # B's eigenvalues are at least 1, so only a diverged kernel fails. Raising here would stall a GPU.
+        inverse.masked_fill_(failed.bool()[..., None, None], math.nan)
+        ctx.save_for_backward(inverse, identity)
+        return inverse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        inverse, identity = ctx.saved_tensors
+        lower = (gradient @ inverse.mT).tril() * (identity / 4 - 0.5)
+        return inverse.mT @ (lower + lower.mT) @ inverse, None

@@ -29,16 +29,37 @@ class Method(LightningModule, ABC):
     resumable: ClassVar[bool] = True
     """Whether an interrupted fit carries on from its checkpoint, or starts again."""
 
-    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None) -> None:
-        """Tell `data` what to load. With a `trainer`, also refuse a job that it cannot carry out."""
+    @abstractmethod
+    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:
+        """Tell `data` what to load: to fit, or to test `saved`. With a `trainer`, refuse a job that it cannot do."""
 
     @abstractmethod
-    def calibrated_model(self) -> SavedModel:
+    def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+        """Once `data` has loaded: keep it as `self.data`, and build what is fitted, or refuse what cannot be.
+
+        Without a `trainer` nothing will be fitted here, so it only fetches the weights that a fit would.
+        """
+
+    @abstractmethod
+    def carry_over(self, saved: SavedModel, data: FewShotData, trainer: Trainer) -> SavedModel:
+        """Instead of `connect` and `fit`: another run's model, checked and made ready for the loaded `data`."""
+
+    @abstractmethod
+    def calibrated_model(self, trainer: Trainer) -> SavedModel:
         """After `fit`: the model to save, calibrated on held-out data."""
 
     @abstractmethod
     def adopt(self, model: SavedModel) -> None:
         """Use `model` in `test`."""
+
+    def prepare_data(self) -> None:
+        """With `setup`, takes a run's first steps for those who call `Trainer.fit` themselves."""
+        if not hasattr(self, "data"):
+            self.declare_needs(self.trainer.datamodule, self.trainer)  # type: ignore[attr-defined]
+
+    def setup(self, stage: str) -> None:
+        if not hasattr(self, "data"):
+            self.connect(self.trainer.datamodule, self.trainer)  # type: ignore[attr-defined]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["fewshot_gp_format_version"] = CHECKPOINT_VERSION

@@ -1,62 +1,122 @@
 """CDKT: Ke, Cao, Ling and Zhou, "Revisiting Logistic-softmax Likelihood in Bayesian Meta-learning" (2023)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
-from torch.optim import Adam, Optimizer
 
-from fewshot_gp.errors import require_at_least, require_positive
+from fewshot_gp.data.augmentation import AugmentationName
+from fewshot_gp.encoders.backbones import InputFormat
 from fewshot_gp.gp import mean_field
-from fewshot_gp.images import ImageFormat
+from fewshot_gp.gp.deep_kernels import KernelName
+from fewshot_gp.gp.logistic_softmax import expected_log_likelihood, log_predictive_probabilities
+from fewshot_gp.methods.cdkt_recipes import Average, Bound, Objective, settle
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.predictors.cdkt import CDKTPredictor
 from fewshot_gp.predictors.episodic import Tasks
+from fewshot_gp.predictors.recipes import RecipeName
 
 
 class CDKT(EpisodicMethod[CDKTPredictor]):
-    """A deep-kernel GP, trained on the mean-field evidence lower bound of each episode.
+    """A deep-kernel GP, with mean-field inference inside each episode and gradient steps across episodes.
 
     Args:
+        recipe: `default`, or the published `paper`. It decides each key below that is null.
+        objective: `ml` bounds the evidence of support and query together. `pl` predicts the query from the support.
+        ml_bound: ML only: the `augmented` model's closed form, or the tighter, sampled `gaussian` one.
+        pl_average: PL only: average the draws' `probabilities`, or their `logs`.
+        kernel: The base kernel.
         temperature: τ of the logistic-softmax likelihood.
-        prior_mean: The latent functions' constant prior mean.
+        prior_mean: The latent functions' constant prior mean, or where it starts.
+        learn_prior_mean: Whether it is learnt.
+        batch_norm: Whether the features are batch-normalised.
         train_sweeps: Mean-field sweeps in a training episode.
         test_sweeps: Mean-field sweeps in a validation or test episode.
-        samples: Quasi-random draws behind each raw probability.
-        lr: Adam's learning rate for the backbone.
-        kernel_lr: Adam's learning rate for the kernel's scale.
+        samples: Quasi-random draws behind each average of the likelihood.
+        lr: Adam's learning rate for the network: 1e-3, or 1e-4 for pre-trained weights and a frozen encoder's head.
+        kernel_lr: Adam's learning rate for the kernel and the prior mean.
+        weight_decay: AdamW's, on matrices and filters.
+        average_steps: The most steps that the tested weights are averaged over. 0 tests the last step's own.
     """
 
     name = "cdkt"
 
     def __init__(
         self,
-        backbone: str,
-        image_format: ImageFormat,
-        temperature: float = 0.2,
-        prior_mean: float = -2.0,
-        train_sweeps: int = 2,
-        test_sweeps: int = 30,
-        samples: int = 256,
-        lr: float = 1e-3,
-        kernel_lr: float = 1e-4,
+        backbone: str = "conv4",
+        recipe: RecipeName = "default",
+        objective: Objective | None = None,
+        ml_bound: Bound | None = None,
+        pl_average: Average | None = None,
+        kernel: KernelName | None = None,
+        temperature: float | None = None,
+        prior_mean: float | None = None,
+        learn_prior_mean: bool | None = None,
+        batch_norm: bool | None = None,
+        train_sweeps: int | None = None,
+        test_sweeps: int | None = None,
+        samples: int | None = None,
+        lr: float | None = None,
+        kernel_lr: float | None = None,
+        weight_decay: float | None = None,
+        average_steps: int | None = None,
     ) -> None:
-        require_positive("model", temperature=temperature)
-        require_at_least(1, "model", train_sweeps=train_sweeps, test_sweeps=test_sweeps, samples=samples)
-        require_at_least(0, "model", kernel_lr=kernel_lr)
-        super().__init__(CDKTPredictor(backbone, image_format, temperature, prior_mean, test_sweeps, samples), lr)
-        self.train_sweeps, self.kernel_lr = train_sweeps, kernel_lr
+        settings = settle(
+            recipe,
+            objective=objective,
+            ml_bound=ml_bound,
+            pl_average=pl_average,
+            kernel=kernel,
+            temperature=temperature,
+            prior_mean=prior_mean,
+            learn_prior_mean=learn_prior_mean,
+            batch_norm=batch_norm,
+            train_sweeps=train_sweeps,
+            test_sweeps=test_sweeps,
+            samples=samples,
+            lr=lr,
+            kernel_lr=kernel_lr,
+            weight_decay=weight_decay,
+            average_steps=average_steps,
+        )
+        super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps)
+        self.recipe, self.settings = recipe, settings
+
+    def augmentation(self, drawings: bool) -> AugmentationName:
+        if self.recipe == "paper":
+            return "none" if drawings else "paper"
+        return super().augmentation(drawings)
+
+    def build_predictor(self, inputs: InputFormat) -> CDKTPredictor:
+        keys = ("temperature", "prior_mean", "samples", "kernel", "learn_prior_mean", "batch_norm")
+        shared = {key: getattr(self.settings, key) for key in keys}
+        return CDKTPredictor(self.backbone, inputs, sweeps=self.settings.test_sweeps, **shared)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        own, groups = self.predictor.gp_parameters(), super().parameter_groups()
+        for group in groups:
+            group["params"] = [parameter for parameter in group["params"] if parameter not in set(own)]
+        return [*groups, {"params": own, "lr": self.settings.kernel_lr}]
 
     def loss(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
-        """`−ELBO / N` of the N support and query points together."""
-        gp = self.predictor
-        points = torch.cat([tasks.support, tasks.query], 1)
-        targets = one_hot(torch.cat([tasks.support_labels, query_labels], 1), tasks.ways).mT.to(points.dtype)
-        posterior = mean_field.infer(
-            gp.kernel(points, points), targets, gp.temperature, gp.prior_mean, self.train_sweeps
-        )
-        return -mean_field.elbo(posterior, targets, gp.temperature).mean() / points.shape[1]
+        objective = self._predictive if self.settings.objective == "pl" else self._marginal
+        return -objective(tasks, query_labels).mean()
 
-    def configure_optimizers(self) -> Optimizer:
-        optimizer = Adam(self.predictor.backbone.parameters(), lr=self.lr)
-        optimizer.add_param_group({"params": [self.predictor.raw_scale], "lr": self.kernel_lr})
-        return optimizer
+    def _marginal(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
+        """`ELBO / N` of the N support and query points together, [B]."""
+        gp, labels = self.predictor, torch.cat([tasks.support_labels, query_labels], 1)
+        kernel = gp.scale * gp.base.gram(torch.cat([tasks.support, tasks.query], 1))
+        targets = one_hot(labels, tasks.ways).mT.to(kernel.dtype)
+        posterior = mean_field.infer(kernel, targets, gp.temperature, gp.mean, self.settings.train_sweeps)
+        if self.settings.ml_bound == "augmented":
+            return mean_field.elbo(posterior, targets, gp.temperature) / labels.shape[1]
+        fit = expected_log_likelihood(posterior.mean.mT, posterior.variance.mT, gp.temperature, gp.samples)
+        return ((fit * targets.mT).sum((1, 2)) - posterior.kl_divergence()) / labels.shape[1]
+
+    def _predictive(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
+        """`log E p(y | f)` or `E log p(y | f)` of each query given the support, [B, M]."""
+        gp = self.predictor
+        average = expected_log_likelihood if self.settings.pl_average == "logs" else log_predictive_probabilities
+        logs = average(*gp.latents(tasks, self.settings.train_sweeps), gp.temperature, gp.samples)
+        return (logs * one_hot(query_labels, tasks.ways)).sum(-1)

@@ -1,70 +1,167 @@
 """The base class of methods that learn from episodes."""
 
+import copy
+import logging
 from abc import abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
+from pytorch_lightning import Trainer
 from torch import Tensor
-from torch.optim import Adam, Optimizer
+from torch.optim import AdamW, Optimizer
 
 from fewshot_gp.calibration.fitting import fit_temperature
+from fewshot_gp.data.augmentation import AugmentationName
+from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, TrainingBatch
-from fewshot_gp.errors import FewShotError, require_positive
+from fewshot_gp.encoders.backbones import InputFormat, frozen_encoder, is_pretrained, is_timm
+from fewshot_gp.errors import listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.evaluation.metrics import Accuracy
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.methods.base import Method
+from fewshot_gp.methods.cuda_graph import GraphedLoss
+from fewshot_gp.methods.loss_log import LossLog, diverged
+from fewshot_gp.methods.weight_average import WeightAverage
 from fewshot_gp.predictors.episodic import Calibration, EpisodicPredictor, Tasks
 from fewshot_gp.predictors.saved import SavedModel
 
+log = logging.getLogger(__name__)
+
 P = TypeVar("P", bound=EpisodicPredictor)
+
+AVERAGE_STEPS = 500
 
 
 class EpisodicMethod(Method, Generic[P]):
     """Trains a predictor on a subclass's `loss`. Validation episodes pick the checkpoint, then calibrate it.
 
-    A subclass's `__init__` takes `backbone` and `image_format`, which the run supplies, and then its own keys.
+    A subclass's `__init__` takes `backbone`, which the run supplies, and then its own keys.
+
+    Attributes:
+        predictor: What the optimizer moves.
+        average: The running average of its weights, which is what is validated and saved; or None.
+        capturable: Whether `loss` is the same GPU work in every step, and so can be replayed as a CUDA graph.
     """
 
     data_class = EpisodicData
     monitor = "val/accuracy"
     trainer_defaults: ClassVar[dict[str, Any]] = {"max_epochs": 600, "log_every_n_steps": 10}
+    capturable = True
+    predictor: P
+    average: P | None
 
-    def __init__(self, predictor: P, lr: float) -> None:
+    def __init__(self, backbone: str, lr: float | None, weight_decay: float, average_steps: int) -> None:
         super().__init__()
-        require_positive("model", lr=lr)
-        self.predictor, self.lr = predictor, lr
+        self.backbone, self.encoder = backbone, frozen_encoder(backbone)
+        # Larger steps would wipe out what pre-training learnt.
+        self.lr = (1e-4 if self.encoder or is_pretrained(backbone) else 1e-3) if lr is None else lr
+        self.weight_decay, self.average_steps = weight_decay, average_steps
+        require_positive("model", lr=self.lr)
+        require_at_least(0, "model", weight_decay=weight_decay, average_steps=average_steps)
         self.val_accuracy = Accuracy()
-        self.register_buffer("finite", torch.tensor(True), persistent=False)
-        self.finite: Tensor
+
+    @abstractmethod
+    def build_predictor(self, inputs: InputFormat) -> P: ...
 
     @abstractmethod
     def loss(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
         """The mean loss of B embedded episodes, whose query labels are [B, M]."""
 
+    def augmentation(self, drawings: bool) -> AugmentationName:
+        """The one to use, unless `data.augmentation` is set."""
+        return "growing"
+
     @property
-    def data(self) -> EpisodicData:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+    def tested(self) -> P:
+        return self.predictor if self.average is None else self.average
+
+    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:
+        assert isinstance(data, EpisodicData)
+        inputs = None if saved is None else cast(P, saved.predictor).inputs
+        if self.encoder is not None:
+            data.use_encoder(self.encoder)
+        else:
+            assert inputs is None or isinstance(inputs, ImageFormat)
+            data.use_pixels(self.augmentation(data.dataset.image_format.ink), inputs)
+        if saved is not None:
+            data.stages = ("val", "test")
+
+    def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+        assert isinstance(data, EpisodicData)
+        self.data = data
+        torch.manual_seed(data.seed)  # Loading an encoder may have drawn numbers.
+        self.predictor = self.build_predictor(data.stores.inputs)
+        if is_pretrained(self.backbone):
+            self.predictor.fetch_weights()
+        self.predictor.trained_classes = data.classes["train"]
+        self.average = copy.deepcopy(self.predictor).requires_grad_(False) if self.average_steps else None
+
+    def carry_over(self, saved: SavedModel, data: FewShotData, trainer: Trainer) -> SavedModel:
+        assert isinstance(data, EpisodicData)
+        saved.require_encoders(data.stores.encoders)
+        self.data = data
+        self.adopt(saved)
+        if seen := sorted({*data.classes["val"], *data.classes["test"]}.intersection(self.tested.trained_classes)):
+            log.warning(
+                f"The model was trained on classes with the names of these validation and test classes: "
+                f"{listing(seen, 3)}. If they are the same classes, its figures are not few-shot ones."
+            )
+        log.info(f"Calibrating the model again, on this run's {data.shape} validation episodes.")
+        return self.calibrated_model(trainer)
 
     def configure_optimizers(self) -> Optimizer:
-        return Adam(self.predictor.parameters(), lr=self.lr)
+        return AdamW(self.parameter_groups(), lr=self.lr, weight_decay=0)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Weight decay is for matrices and filters alone."""
+        parameters = list(self.predictor.parameters())
+        return [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1]},
+        ]
+
+    def on_fit_start(self) -> None:
+        self._losses = LossLog(self.trainer)
+        self._graph: GraphedLoss | None = None
+
+    def on_train_start(self) -> None:
+        if self.average is not None:
+            self._averaging = WeightAverage(self.predictor, self.average, self.average_steps)
 
     def training_step(self, batch: TrainingBatch, batch_index: int) -> Tensor:
-        # One episode a pass, so that batch norm sees the same images however episodes are grouped into steps.
-        features = torch.stack([self.predictor.embed(self.data.training_pixels(*e)) for e in zip(*batch, strict=True)])
-        with torch.autocast(self.device.type, enabled=False):
-            loss = self.loss(*self.data.shape.split(features.unflatten(1, (self.data.shape.ways, -1))))
-        self.finite &= loss.detach().isfinite()  # Read before a checkpoint: reading it here would stall a GPU.
-        self.log("train/loss", loss, prog_bar=True)
+        # float16 scales its loss before the backward pass, and some timm models read tensors on the host.
+        graphed = self.capturable and self.trainer.precision != "16-mixed" and not is_timm(self.backbone)
+        if self._graph is None and graphed and self.device.type == "cuda":
+            self._graph = GraphedLoss(self.batch_loss, self.predictor, batch)
+        loss = (self._graph or self.batch_loss)(*batch)
+        self._losses.add(loss)
         return loss
+
+    def batch_loss(self, items: Tensor, plans: Tensor) -> Tensor:
+        """The loss of a `TrainingBatch`."""
+        # One episode a pass, so that batch norm sees the same images however episodes are grouped into steps.
+        inputs = map(self.data.stores.training_inputs, items, plans)
+        features = torch.stack([self.predictor.embed(episode) for episode in inputs])
+        with torch.autocast(features.device.type, enabled=False):
+            return self.loss(*self.data.shape.split(features))
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        step = self.global_step + 1
+        super().optimizer_step(*args, **kwargs)
+        if self.average is not None:
+            self._averaging.update(step)
+
+    def on_train_end(self) -> None:
+        self._graph = None
+        self._require_finite()
 
     def on_validation_start(self) -> None:
         self._require_finite()
-        self._features = self._embed("val")
+        self._features = self._embed("val", self.trainer)
 
     def validation_step(self, batch: EvaluationBatch, batch_index: int) -> None:
-        scores, labels = self._scores(self._features, batch)
-        self.val_accuracy.update(scores, labels)
+        self.val_accuracy.update(*self._scores(self._features, batch))
         self.log("val/accuracy", self.val_accuracy, prog_bar=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -72,34 +169,33 @@ class EpisodicMethod(Method, Generic[P]):
         super().on_save_checkpoint(checkpoint)
 
     @torch.no_grad()
-    def calibrated_model(self) -> SavedModel:
-        self.to(self.trainer.strategy.root_device).eval()
-        features = self._embed("val")
+    def calibrated_model(self, trainer: Trainer) -> SavedModel:
+        self.to(trainer.strategy.root_device).eval()
+        features, shape = self._embed("val", trainer), self.data.shape
         scores, labels = zip(*(self._scores(features, batch) for batch in self.data.val_dataloader()), strict=True)
         temperature = fit_temperature(torch.cat(scores), torch.cat(labels))
-        self.predictor.calibration = Calibration(temperature, self.data.shape.ways, self.data.shape.shots)
-        return SavedModel(self.name, self.predictor)
+        self.tested.calibration = Calibration(temperature, shape.ways, shape.shots)
+        return SavedModel(self.name, self.tested, encoders=list(self.data.stores.encoders))
 
     def adopt(self, model: SavedModel) -> None:
-        self.predictor = cast(P, model.predictor)
+        self.predictor, self.average = cast(P, model.predictor), None
 
     def on_test_start(self) -> None:
-        self._features = self._embed("test")
+        self._features = self._embed("test", self.trainer)
 
     def test_step(self, batch: EvaluationBatch, batch_index: int) -> dict[str, Outcome]:
         tasks, labels = self.data.shape.split(self._features[batch.rows])
-        return {"outcome": Outcome(self.predictor.predict(tasks, batch.episodes), labels.flatten(), episodic=True)}
+        return {"outcome": Outcome(self.tested.predict(tasks, batch.episodes), labels.flatten(), episodic=True)}
 
     @torch.no_grad()
-    def _embed(self, stage: str) -> Tensor:
+    def _embed(self, stage: str, trainer: Trainer) -> Tensor:
         """The features of a split's rows, [N, D]. Rows that no episode uses stay zero."""
-        image_format: ImageFormat = self.predictor.image_format
         table = torch.empty(0)
-        for rows, images in self.data.evaluation_images(stage):
-            with self.trainer.precision_plugin.forward_context():
-                features = self.predictor.embed(image_format.centre_crop(images.to(self.device)))
+        for rows, inputs in self.data.evaluation_inputs(stage):
+            with trainer.precision_plugin.forward_context():
+                features = self.tested.embed(inputs)
             if not len(table):
-                table = features.new_zeros(len(self.data.stores[stage]), features.shape[1])
+                table = features.new_zeros(len(self.data.stores.arrays[stage]), features.shape[1])
             table[rows] = features
         return table
 
@@ -107,11 +203,9 @@ class EpisodicMethod(Method, Generic[P]):
         """The queries' scores [B · M, C] and labels [B · M]."""
         tasks, labels = self.data.shape.split(features[batch.rows])
         with torch.autocast(self.device.type, enabled=False):
-            return self.predictor.scores(tasks).flatten(0, 1), labels.flatten()
+            return self.tested.scores(tasks).flatten(0, 1), labels.flatten()
 
     def _require_finite(self) -> None:
-        if not (self.finite and all(parameter.isfinite().all() for parameter in self.parameters())):
-            raise FewShotError(
-                f"Training diverged: the loss or the weights were not finite by step {self.global_step}. "
-                "Earlier checkpoints are kept. Try a lower --model.lr, or --trainer.precision 32."
-            )
+        self._losses.flush()
+        if not torch.cat([tensor.flatten() for tensor in self.predictor.state_dict().values()]).isfinite().all():
+            raise diverged(f"the weights are not finite after step {self.global_step:,}")

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.feature_data import FeatureBatch, FeatureData
-from fewshot_gp.errors import FewShotError
+from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.base import Method
@@ -47,11 +47,11 @@ class FrozenFeatureMethod(Method):
         width = sum(size.widths)
         return size.bytes_a_number * (4 * (size.rows + size.validation_rows) * (width + size.classes) + 2 * width**2)
 
-    @property
-    def data(self) -> FeatureData:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
-
-    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+    def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:
+        assert isinstance(data, FeatureData)
+        if saved is not None:
+            data.serve_test_only(saved.text_embeddings)
+            return
         if trainer is not None and trainer.max_epochs != 1:
             raise FewShotError(f"{self.name} tunes in one epoch, so trainer.max_epochs must be 1.")
 
@@ -60,18 +60,33 @@ class FrozenFeatureMethod(Method):
                 size = size._replace(bytes_a_number=_dtype(trainer.precision).itemsize)
                 require_fit(self.bytes_needed(size), size, trainer.strategy.root_device)
 
-        assert isinstance(data, FeatureData)
         data.wants_validation, data.admit = self.uses_validation, admit
 
-    def prepare_data(self) -> None:
-        self.declare_needs(self.data, self.trainer)
-
-    def setup(self, stage: str) -> None:
-        if stage == "fit":
-            data, target = self.data, (self.trainer.strategy.root_device, _dtype(self.trainer.precision))
+    def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+        assert isinstance(data, FeatureData)
+        self.data = data
+        if trainer is not None:
+            target = trainer.strategy.root_device, _dtype(trainer.precision)
             validation = None if data.validation is None else data.validation.to(*target)
             self.tuner = self.build_tuner(data.train.to(*target), validation, data.seed)
             data.tuning_steps = self.tuner.steps
+
+    def carry_over(self, saved: SavedModel, data: FewShotData, trainer: Trainer) -> SavedModel:
+        assert isinstance(data, FeatureData)
+        self.data, source = data, data.source
+        if (own := [str(name) for name in saved.classes]) != source.classes:
+            raise FewShotError(
+                f"The model's classes are {listing(own, 3)}, but the data's are {listing(source.classes, 3)}. "
+                f"A model of {self.name} knows only the classes that it was fitted on, in their order."
+            )
+        if saved.encoders:  # The estimator does not know where its features came from.
+            saved.require_encoders(source.encoders)
+        row = data.test.features.select(slice(1)).to(trainer.strategy.root_device)
+        try:
+            cast(FeaturePredictor, saved.predictor).predict(row)
+        except (RuntimeError, ValueError) as error:
+            raise FewShotError(f"The test features are not like those that the model was fitted on: {error}") from error
+        return saved
 
     def configure_optimizers(self) -> Optimizer | None:
         return self.tuner.make_optimizer()
@@ -85,7 +100,7 @@ class FrozenFeatureMethod(Method):
         if self.tuner.converged:
             self.trainer.should_stop = True
 
-    def calibrated_model(self) -> SavedModel:
+    def calibrated_model(self, trainer: Trainer) -> SavedModel:
         source = self.data.source
         if self.global_step < self.tuner.steps and not self.tuner.converged:
             log.warning(f"The trainer.* settings cut tuning short, at step {self.global_step} of {self.tuner.steps}.")

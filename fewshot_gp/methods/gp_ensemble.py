@@ -2,6 +2,9 @@
 
 import logging
 
+from pytorch_lightning import Trainer
+
+from fewshot_gp.data.base import FewShotData
 from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
@@ -49,7 +52,7 @@ class GPEnsemble(FrozenFeatureMethod):
             log.warning("With no open_clip encoder and no prior scores, the zero-shot prior mean is zero.")
         return self.recipe.tuner(train, validation, seed)
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "fit" and self.recipe.recipe == "paper" and self.data.source.departs_from_paper_prompts:
+    def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
+        super().connect(data, trainer)
+        if self.recipe.recipe == "paper" and self.data.source.departs_from_paper_prompts:
             log.warning("The prompts are not the paper's sentences, so the figures are not comparable with its own.")

@@ -5,44 +5,65 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewshot_gp.encoders.backbones import InputFormat
+from fewshot_gp.errors import choose
 from fewshot_gp.gp import mean_field
-from fewshot_gp.gp.kernels import cosine
+from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.gp.logistic_softmax import predictive_probabilities
-from fewshot_gp.images import ImageFormat
 from fewshot_gp.predictors.episodic import EpisodicPredictor, Tasks
 
 
 class CDKTPredictor(EpisodicPredictor):
-    """One latent GP a class, `f_c ~ GP(a, s · cos(g(x), g(x')))`, under the logistic-softmax likelihood.
+    """One latent GP a class, `f_c ~ GP(a, s · base(g(x), g(x')))`, under the logistic-softmax likelihood.
 
-    Classes are exchangeable and share `s`, so one model serves any number of ways.
+    Classes are exchangeable and share `a` and `s`, so one model serves any number of ways.
     """
 
     kind = "cdkt"
 
     def __init__(
-        self, backbone: str, image_format: ImageFormat, temperature: float, prior_mean: float, sweeps: int, samples: int
+        self,
+        backbone: str,
+        inputs: InputFormat,
+        temperature: float,
+        prior_mean: float,
+        sweeps: int,
+        samples: int,
+        kernel: str = "cosine",
+        learn_prior_mean: bool = False,
+        batch_norm: bool = False,
     ) -> None:
-        super().__init__(backbone, image_format)
+        super().__init__(backbone, inputs)
         self.temperature, self.prior_mean, self.sweeps, self.samples = temperature, prior_mean, sweeps, samples
+        self.kernel, self.learn_prior_mean, self.batch_norm = kernel, learn_prior_mean, batch_norm
+        self.base = choose("kernel", kernel, BASE_KERNELS)()
         self.raw_scale = nn.Parameter(torch.zeros(()))  # s = softplus(0) = 0.69
+        self.mean: Tensor | float = nn.Parameter(torch.tensor(float(prior_mean))) if learn_prior_mean else prior_mean
+        self.norm = nn.BatchNorm1d(self.width) if batch_norm else nn.Identity()
 
     def settings(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("temperature", "prior_mean", "sweeps", "samples")}
+        keys = ("temperature", "prior_mean", "sweeps", "samples", "kernel", "learn_prior_mean", "batch_norm")
+        return {key: getattr(self, key) for key in keys}
+
+    def gp_parameters(self) -> list[Tensor]:
+        """Those of the kernel and the prior mean, as against the network's."""
+        return [*self.parameters(recurse=False), *self.base.parameters()]
 
     @property
     def scale(self) -> Tensor:
         return nn.functional.softplus(self.raw_scale)
 
-    def kernel(self, x: Tensor, y: Tensor) -> Tensor:
-        """Features [B, N, D] and [B, M, D] to [B, N, M]."""
-        return self.scale * cosine(x, y)
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self.norm(super().embed(inputs))
 
-    def latents(self, tasks: Tasks) -> tuple[Tensor, Tensor]:
-        """The queries' posterior mean and variance, each [B, M, C]."""
-        kernel = self.kernel(tasks.support, tasks.support)
-        posterior = mean_field.infer(kernel, tasks.support_targets(), self.temperature, self.prior_mean, self.sweeps)
-        return posterior.predict(self.kernel(tasks.support, tasks.query), self.scale.expand(tasks.query.shape[:-1]))
+    def latents(self, tasks: Tasks, sweeps: int | None = None) -> tuple[Tensor, Tensor]:
+        """The queries' posterior mean and variance, each [B, M, C]. Gradients pass through all the sweeps."""
+        scale, targets = self.scale, tasks.support_targets()
+        kernel, cross, diagonal = (scale * block for block in self.base.blocks(tasks.support, tasks.query))
+        posterior = mean_field.infer(
+            kernel, targets, self.temperature, self.mean, sweeps or self.sweeps, through_sweeps=True
+        )
+        return posterior.predict(cross, diagonal)
 
     def scores(self, tasks: Tasks) -> Tensor:
         return self.latents(tasks)[0]

@@ -4,6 +4,7 @@ Shapes: B episodes, each with S support rows, M queries and C classes; D feature
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fewshot_gp.calibration.links import log_softmax_link
-from fewshot_gp.encoders.backbones import build_backbone
+from fewshot_gp.encoders.backbones import FeatureFormat, InputFormat, build_backbone
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.predictors.base import Prediction, Predictor
 
@@ -42,20 +43,33 @@ class Calibration:
 
     temperature: float
     ways: int
-    shots: int
+    shots: int | Sequence[int]
+
+    def support(self) -> list[int]:
+        """The classes' numbers of support images, from the fewest."""
+        return [self.shots] * self.ways if isinstance(self.shots, int) else sorted(self.shots)
 
 
 class EpisodicPredictor(nn.Module, Predictor):
     """A trained backbone and a rule that classifies queries from a support set.
 
-    A subclass takes `backbone` and `image_format`, then the keyword arguments that `settings` returns.
+    A subclass takes `backbone` and `inputs`, then the keyword arguments that `settings` returns.
+
+    Attributes:
+        width: D.
+        trained_classes: The names of the classes that it was trained on.
     """
 
-    def __init__(self, backbone: str, image_format: ImageFormat) -> None:
+    def __init__(self, backbone: str, inputs: InputFormat) -> None:
         super().__init__()
-        self.backbone_name, self.image_format = backbone, image_format
-        self.backbone = build_backbone(backbone, image_format)
+        self.backbone_name, self.inputs = backbone, inputs
+        self.backbone, self.width = build_backbone(backbone, inputs)
         self.calibration: Calibration | None = None
+        self.trained_classes: list[str] = []
+
+    def fetch_weights(self) -> None:
+        """Start again from the pre-trained weights that the backbone's name gives."""
+        self.backbone = build_backbone(self.backbone_name, self.inputs, fetch_weights=True)[0]
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -69,15 +83,16 @@ class EpisodicPredictor(nn.Module, Predictor):
         scores = self.scores(tasks)
         return scores, scores.softmax(-1), None
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        """Pixels in [0, 1], [N, channels, size, size], to features [N, D] in float32 or better."""
+    def embed(self, inputs: Tensor) -> Tensor:
+        """Pixels in [0, 1] [N, channels, S, S], or a frozen encoder's features, to [N, D] in float32 or better."""
         dtype = next(self.backbone.parameters()).dtype
-        return self.backbone(pixels.to(dtype)).to(torch.promote_types(dtype, torch.float32))
+        return self.backbone(inputs.to(dtype)).to(torch.promote_types(dtype, torch.float32))
 
     def is_calibrated_for(self, tasks: Tasks) -> bool:
         if self.calibration is None or tasks.ways != self.calibration.ways:
             return False
-        return bool((tasks.support_targets().sum(-1) == self.calibration.shots).all())
+        counts, calibrated = tasks.support_targets().sum(-1).sort().values, self.calibration.support()
+        return all(episode == calibrated for episode in counts.tolist())
 
     def predict(self, tasks: Tasks, item: Tensor | None = None) -> Prediction:
         """Classify the B · M queries, episode by episode. `item` [B] numbers the episodes, from 0 by default.
@@ -99,15 +114,19 @@ class EpisodicPredictor(nn.Module, Predictor):
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         settings = {
             "backbone": self.backbone_name,
-            "image_format": asdict(self.image_format),
+            "image_format" if isinstance(self.inputs, ImageFormat) else "feature_format": asdict(self.inputs),
             "calibration": None if self.calibration is None else asdict(self.calibration),
             "head": self.settings(),
+            "trained_classes": self.trained_classes,
         }
         return settings, self.state_dict()
 
     @classmethod
     def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        predictor = cls(settings["backbone"], ImageFormat(**settings["image_format"]), **settings["head"])
+        pixels = settings.get("image_format")
+        inputs = FeatureFormat(**settings["feature_format"]) if pixels is None else ImageFormat(**pixels)
+        predictor = cls(settings["backbone"], inputs, **settings["head"])
+        predictor.trained_classes = settings.get("trained_classes", [])
         like = next(tensor for tensor in tensors.values() if tensor.is_floating_point())
         predictor.to(like.device, like.dtype).load_state_dict(tensors)
         predictor.calibration = None if settings["calibration"] is None else Calibration(**settings["calibration"])

@@ -1,5 +1,6 @@
 """The `model/` folder: JSON and safetensors, so loading one never runs code."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -8,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fewshot_gp.errors import FewShotError, brief, choose
+from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
 from fewshot_gp.predictors.base import Predictor
 from fewshot_gp.predictors.cdkt import CDKTPredictor
@@ -26,6 +27,13 @@ PREDICTORS: dict[str, type[Predictor]] = {
     predictor.kind: predictor
     for predictor in (GPEnsemblePredictor, PaperPredictor, LinearPredictor, CDKTPredictor, PrototypePredictor)
 }
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """A saved model's JSON half."""
+    if not (folder / _DESCRIPTION).is_file():
+        raise FewShotError(f"{folder} is not a saved model: it has no {_DESCRIPTION}. Give a run's model/ folder.")
+    return read_versioned(folder / _DESCRIPTION, FORMAT_VERSION)
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,16 @@ class SavedModel:
     text_embeddings: Tensor | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
 
+    def require_encoders(self, found: Sequence[EncoderRecord]) -> None:
+        """Refuse encoders other than the model's own. They go by their weights, or by name where those are unknown."""
+        own = [encoder.weights_sha256 or encoder.name for encoder in self.encoders]
+        if own != [encoder.weights_sha256 or encoder.name for encoder in found]:
+            raise FewShotError(
+                f"The model was fitted on the features of {listing([encoder.name for encoder in self.encoders])}, "
+                f"and the weights of {listing([encoder.name for encoder in found])} are not those. "
+                "Give its own encoders, in their order."
+            )
+
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the two files into `folder`, and leave any others there alone."""
         folder = Path(folder)
@@ -88,9 +106,7 @@ class SavedModel:
     @classmethod
     def load(cls, folder: str | Path, device: torch.device | str = "cpu") -> Self:
         folder = Path(folder)
-        if not (folder / _DESCRIPTION).is_file():
-            raise FewShotError(f"{folder} is not a saved model: it has no {_DESCRIPTION}. Give a run's model/ folder.")
-        description = read_versioned(folder / _DESCRIPTION, FORMAT_VERSION)
+        description = read_description(folder)
         try:
             if file_digest(folder / _TENSORS).hex() != description["tensors_sha256"]:
                 raise FewShotError(f"The model in {folder} is damaged: {_TENSORS} is not the file that was saved.")

@@ -11,13 +11,13 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from fewshot_gp.data.base import FewShotData
-from fewshot_gp.data.episodic_data import EpisodicData
 from fewshot_gp.errors import FewShotError, brief, choose
 from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_names
 from fewshot_gp.runs.folder import RunFolder, default_folder
+from fewshot_gp.runs.from_model import GivenModel
 from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error
 from fewshot_gp.version import __version__
 
@@ -44,6 +44,9 @@ class FewShotCLI(LightningCLI):
     def __init__(self, args: list[str], command: str = "train") -> None:
         arguments = read_arguments(args)
         self.files = [argument.path for argument in arguments if isinstance(argument, ConfigFile)]
+        self.given = GivenModel.named_in(arguments)
+        if self.given is not None:
+            arguments.append(Flag("method", self.given.method))
         name = settle_method(arguments)
         asks_only = any(isinstance(a, Flag) and a.key in ("help", "print_config") for a in arguments)
         if name is None and not asks_only:
@@ -77,8 +80,10 @@ class FewShotCLI(LightningCLI):
         add("--seed", type=int, default=0, help="Decides splits, episodes and initial weights.")
         add("--output_dir", type=str | None, help="The run's folder. By default, one under runs/ named for the config.")
         add("--overwrite", type=bool, default=False, help="Delete the run in that folder, and start again.")
+        add("--from_model", type=str | None, help="A saved model/ folder to test on this run's data, without training.")
         if issubclass(self.method, EpisodicMethod):
-            add("--backbone", type=str, default="conv4", help="The network that is trained.")
+            networks = "conv4, conv6, resnet10, timm:NAME, or a frozen encoder such as hf:facebook/dinov2-small."
+            add("--backbone", type=str, default="conv4", help=networks)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for section, owner in (("model", self.method), ("data", self.method.data_class), ("trainer", Trainer)):
@@ -90,6 +95,8 @@ class FewShotCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.words)
+        if self.given is not None:
+            self.given.settle(self.config, parser.get_defaults())
 
     def _set_seed(self) -> None:
         if not 0 <= self.config.seed < _SEEDS:
@@ -99,9 +106,7 @@ class FewShotCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         self.config_init = self.parser.instantiate(self.config)
         self.datamodule = self.method.data_class(**self.config_init.data, seed=self.config.seed)
-        supplied = {}
-        if isinstance(self.datamodule, EpisodicData):
-            supplied = {"backbone": self.config.backbone, "image_format": self.datamodule.image_format}
+        supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
         self.model = self.method(**supplied, **self.config_init.get("model", {}))
 
         resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
@@ -110,8 +115,12 @@ class FewShotCLI(LightningCLI):
         )
         # Leaving out what Lightning's defaults decide keeps a run's identity when Lightning gains an option.
         settings = {k: v for k, v in flatten(resolved).items() if not k.startswith("trainer.") or v != defaults[k]}
+        if self.given is not None:
+            settings["from_model"] = self.given.digest
         label = "+".join(path.stem for path in self.files) or self.method.name
         self.folder = RunFolder(self.config.output_dir or default_folder(label, settings), resolved, settings)
+        if self.given is not None:
+            self.given.require_outside(self.folder.model)
 
     def build_trainer(self, callbacks: list[Callback]) -> Trainer:
         """The configured Trainer, with `callbacks` before the user's own."""

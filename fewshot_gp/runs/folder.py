@@ -27,8 +27,8 @@ _INCIDENTAL = {
 
 
 def identity(settings: dict[str, Any]) -> dict[str, Any]:
-    """The flat settings that decide a run's results."""
-    return {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+    """The flat settings that decide a run's results. Null ones are left out, so a new key that is null changes none."""
+    return {key: value for key, value in settings.items() if key not in _INCIDENTAL and value is not None}
 
 
 def default_folder(label: str, settings: dict[str, Any]) -> Path:
@@ -73,7 +73,7 @@ class RunFolder:
         finished = self.metrics_file.exists()
         if stored != self.identity and (finished or any(self.checkpoints.glob("*.ckpt"))):
             changes = "".join(
-                f"\n  {key}: {stored.get(key, 'default')} there, {self.identity.get(key, 'default')} now"
+                f"\n  {key}: {stored.get(key, 'unset')} there, {self.identity.get(key, 'unset')} now"
                 for key in sorted(stored | self.identity)
                 if stored.get(key, ...) != self.identity.get(key, ...)
             )

@@ -11,7 +11,7 @@ from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten
 
-SUPPLIED = {"model": {"backbone", "image_format"}, "data": {"seed"}, "trainer": set()}
+SUPPLIED = {"model": {"backbone"}, "data": {"seed"}, "trainer": set()}
 """Arguments that the run passes in itself, and that are therefore not keys."""
 
 _TYPE_WORDS = {
@@ -22,7 +22,7 @@ _TYPE_WORDS = {
     "list": 'a list, written as "[first, second]",',
     "NoneType": "null",
 }
-_TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "help", "print_config", *SUPPLIED}
+_TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "from_model", "help", "print_config", *SUPPLIED}
 
 
 def keys_of(method: type[Method]) -> set[str]:

@@ -29,16 +29,16 @@ def run(cli: FewShotCLI) -> str:
     trainer = cli.build_trainer([stopwatch, scoreboard, *checkpointing(folder, cli.model.monitor), *bar])
     _check(trainer)
     with collect_warnings() as warnings:
-        # The folder is untouched until the data has loaded: bad input leaves nothing, and destroys nothing.
-        cli.model.declare_needs(data, trainer)
-        data.load(trainer.strategy.root_device)
+        # The folder is untouched until the method has accepted the data, so bad input destroys nothing.
+        given = _load(cli, trainer.strategy.root_device, trainer)
+        stopwatch.start()
+        if given is None:
+            cli.model.connect(data, trainer)
+        else:
+            given = cli.model.carry_over(given, data, trainer)
         with folder.claim():
-            stopwatch.start()
-            try:
-                _fit(cli, trainer)
-            except MisconfigurationException as error:
-                raise refused_by_lightning(error) from error
-            cli.model.calibrated_model().save(folder.model)
+            (given or _fit(cli, trainer)).save(folder.model)
+            del given
             fit_seconds, test_start = stopwatch.seconds, time.perf_counter()
             cli.model.adopt(SavedModel.load(folder.model, trainer.strategy.root_device))
             if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
@@ -55,9 +55,17 @@ def run(cli: FewShotCLI) -> str:
 def prepare(cli: FewShotCLI) -> str:
     """Fetch and cache all that the run needs. It may run on another machine, so memory and devices go unchecked."""
     on_gpu = torch.cuda.is_available() and cli.config.trainer.accelerator != "cpu"
-    cli.model.declare_needs(cli.datamodule)
-    cli.datamodule.load("cuda" if on_gpu else "cpu")
+    if _load(cli, torch.device("cuda" if on_gpu else "cpu")) is None:
+        cli.model.connect(cli.datamodule)
     return f"Ready: {cli.datamodule.describe()}. The cache is {cli.datamodule.cache_dir}."
+
+
+def _load(cli: FewShotCLI, device: torch.device, trainer: Trainer | None = None) -> SavedModel | None:
+    """Load the data, and the model that `--from_model` names, if any."""
+    given = None if cli.given is None else SavedModel.load(cli.given.folder, device)
+    cli.model.declare_needs(cli.datamodule, trainer, given)
+    cli.datamodule.load(device)
+    return given
 
 
 def _check(trainer: Trainer) -> None:
@@ -73,19 +81,21 @@ def _check(trainer: Trainer) -> None:
         raise FewShotError("trainer.limit_test_batches is 0, but a run ends with its test. Remove the key.")
 
 
-def _fit(cli: FewShotCLI, trainer: Trainer) -> None:
-    """Train, or carry on training, and leave the model at the parameters that are to be tested."""
+def _fit(cli: FewShotCLI, trainer: Trainer) -> SavedModel:
+    """Train, or carry on training, and calibrate the parameters that are to be tested."""
     folder, model = cli.folder, cli.model
     resume = folder.last_checkpoint if model.resumable and folder.last_checkpoint.exists() else None
     if resume:
         log.info(f"Resuming from {resume}")
-    trainer.fit(model, datamodule=cli.datamodule, ckpt_path=resume, weights_only=True)
+    try:
+        trainer.fit(model, datamodule=cli.datamodule, ckpt_path=resume, weights_only=True)
+    except MisconfigurationException as error:
+        raise refused_by_lightning(error) from error
     trainer.save_checkpoint(folder.last_checkpoint)
-    if model.monitor is None:
-        return
-    if not folder.best_checkpoint.exists():
+    if model.monitor is not None and folder.best_checkpoint.exists():
+        best = torch.load(folder.best_checkpoint, map_location="cpu", weights_only=True)
+        model.load_state_dict(best["state_dict"])
+        log.info(f"Validation chose the checkpoint of step {best['global_step']:,}.")
+    elif model.monitor is not None:
         log.warning("The trainer.* settings left no validated checkpoint, so the last weights are tested.")
-        return
-    best = torch.load(folder.best_checkpoint, map_location="cpu", weights_only=True)
-    model.load_state_dict(best["state_dict"])
-    log.info(f"Validation chose the checkpoint of step {best['global_step']:,}.")
+    return model.calibrated_model(trainer)

@@ -4,21 +4,27 @@ import numpy as np
 import pytest
 import torch
 
-from fewshot_gp.data.augmentation import DRAWS, augment
 from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape
+from fewshot_gp.data.episodic_data import EpisodicData
 from fewshot_gp.data.splits import Split
-from fewshot_gp.images import ImageFormat, to_pixels
+from fewshot_gp.errors import FewShotError
 
 SPLIT = Split.from_groups({f"c{c}": [Path(f"{c}/{n}") for n in range(6 + c)] for c in range(8)})
 SHAPE = EpisodeShape(ways=4, shots=2, queries=3)
 
 
-def test_an_episode_has_distinct_classes_and_images():
-    for rows in EpisodeSampler(SPLIT, SHAPE, 0, "train").rows(range(50)):
-        labels = np.array(SPLIT.labels)[rows]
-        assert len(set(rows.flat)) == 20
-        assert (labels == labels[:, :1]).all()
-        assert len(set(labels[:, 0])) == 4
+@pytest.mark.parametrize("shape", [SHAPE, EpisodeShape(3, (1, 4, 2), 2), EpisodeShape(8, 5, 1)], ids=str)
+def test_an_episode_has_distinct_classes_and_images_under_the_right_labels(shape):
+    rows = EpisodeSampler(SPLIT, shape, 0, "train").rows(range(50))
+    assert all(len(set(episode)) == len(episode) for episode in rows)
+    tasks, labels = shape.split(torch.tensor(SPLIT.labels)[rows][..., None])
+    assert tasks.support_targets().sum(-1).tolist() == [list(shape.support)] * 50
+    assert labels[0].bincount().tolist() == [shape.queries] * shape.ways
+    for true, given in zip(
+        torch.cat([tasks.support, tasks.query], 1), torch.cat([tasks.support_labels, labels], 1), strict=True
+    ):
+        pairs = set(zip(true.flatten().tolist(), given.tolist(), strict=True))
+        assert len(pairs) == len(dict(pairs)) == shape.ways
 
 
 def test_an_episode_depends_on_seed_stage_and_index_alone():
@@ -30,24 +36,33 @@ def test_an_episode_depends_on_seed_stage_and_index_alone():
     assert len({rows.tobytes() for rows in others}) == 5
 
 
-def test_splitting_keeps_rows_with_their_labels():
-    numbers = torch.arange(20.0).view(1, 4, 5, 1)
-    tasks, labels = SHAPE.split(numbers)
-    assert tasks.support.flatten().tolist() == [0, 1, 5, 6, 10, 11, 15, 16]
-    assert torch.equal(tasks.support[..., 0] // 5, tasks.support_labels)
-    assert torch.equal(tasks.query[..., 0] // 5, labels)
+@pytest.mark.parametrize(
+    ("shots", "message"),
+    [((1, 2), "lists 2 classes"), ((), "lists 0"), ((1, 0, 1), "at least 1"), ((1, 5, 1), "c0 has 6")],
+)
+def test_unequal_support_is_checked(shots, message):
+    with pytest.raises(FewShotError, match=message):
+        EpisodeSampler(SPLIT, EpisodeShape(3, shots, 2), 0, "train")
 
 
-@pytest.mark.parametrize("mirror", [False, True])
-@pytest.mark.parametrize("image_format", [ImageFormat(84), ImageFormat(42), ImageFormat(28, 1.0, ink=True)], ids=str)
-def test_light_augmentation_equals_cropping_each_image(image_format, mirror):
-    size, side = image_format.size, image_format.stored_size
-    images, draws = (
-        torch.randint(256, (20, side, side, image_format.channels), dtype=torch.uint8),
-        torch.rand(20, DRAWS),
-    )
-    padded = torch.nn.functional.pad(to_pixels(images), (9,) * 4, mode="replicate")
-    for found, image, draw in zip(augment(images, draws, "light", image_format, mirror), padded, draws, strict=True):
-        x, y = (9 + (side - size) // 2 + round((2 * float(u) - 1) * size / 14) for u in draw[:2])
-        crop = image[:, y : y + size, x : x + size]
-        assert torch.equal(found, crop.flip(-1) if mirror and draw[2] < 0.5 else crop)
+def test_rotated_classes_turn_a_whole_class_alike_and_only_in_training(data_root):
+    data = EpisodicData("omniglot", queries=2, rotated_classes=True, root=str(data_root), download=False)
+    data.load()
+    store, seen = data.stores.arrays["train"], set()
+    turned = {
+        np.rot90(image, turns).tobytes(): (row // 20, turns) for row, image in enumerate(store) for turns in range(4)
+    }
+    for data.episodes_seen in range(10):
+        classes = [turned[image.tobytes()] for image in data.train_dataloader().build(0).items[0].numpy()]
+        assert len(set(zip(classes, data.shape.labels, strict=True))) == len(set(classes)) == 5
+        seen |= {turns for _, turns in classes}
+    assert seen == {0, 1, 2, 3}
+    assert max(batch.rows.max() for batch in data.val_dataloader()) < len(data.stores.arrays["val"])
+
+
+def test_images_stay_on_disk_and_each_is_embedded_once(data_root):
+    data = EpisodicData("cub", queries=2, image_size=16, test_episodes=3, root=str(data_root), download=False)
+    data.load()
+    assert all(isinstance(store, np.memmap) for store in data.stores.arrays.values())
+    embedded = torch.cat([rows for rows, _ in data.evaluation_inputs("test")])
+    assert torch.equal(embedded, torch.cat([batch.rows for batch in data.test_dataloader()]).unique())

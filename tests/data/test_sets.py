@@ -49,7 +49,7 @@ def test_a_whole_copy_does_not_warn(caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("name", ["cub", "mini_imagenet", "omniglot", "eurosat"])
+@pytest.mark.parametrize("name", ["cub", "mini_imagenet", "omniglot", "cross", "eurosat"])
 def test_a_missing_set_says_where_it_goes(name, tmp_path):
     with pytest.raises(FewShotError, match=rf"(?s)--data.root.*{tmp_path}"):
         load(name, tmp_path)

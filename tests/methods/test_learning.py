@@ -9,17 +9,29 @@ from fewshot_gp.images import ImageFormat
 from fewshot_gp.methods import CDKT, ProtoNet
 
 
-@pytest.mark.parametrize("method", [CDKT, ProtoNet])
-def test_training_separates_classes(method):
+@pytest.mark.parametrize(
+    ("method", "keys"),
+    [
+        (ProtoNet, {}),
+        (CDKT, {}),
+        (CDKT, {"recipe": "paper"}),
+        (CDKT, {"objective": "pl"}),
+        (CDKT, {"ml_bound": "gaussian", "batch_norm": True, "learn_prior_mean": True}),
+        *((CDKT, {"kernel": kernel}) for kernel in ("linear", "rbf", "matern", "polynomial")),
+    ],
+    ids=str,
+)
+def test_training_separates_classes(method, keys):
     """CDKT collapses to one feature vector, and to chance, if its sweeps start at the prior."""
     digits = load_digits()
     images = torch.nn.functional.interpolate(torch.tensor(digits.images)[:, None].float() / 16, 16)
     by_class = torch.stack([images[digits.target == label][:170] for label in range(5)])
-    model, shape = method("conv4", ImageFormat(16, ink=True)), EpisodeShape(5, 1, 5)
+    model, shape = method(**keys), EpisodeShape(5, 1, 5)
+    model.predictor = model.build_predictor(ImageFormat(16, ink=True))
 
     def episode(pool):
-        pixels = pool[:, torch.randperm(pool.shape[1])[:6]].flatten(0, 1)
-        return shape.split(model.predictor.embed(pixels).view(1, 5, 6, -1))
+        drawn = pool[:, torch.randperm(pool.shape[1])[:6]]
+        return shape.split(model.predictor.embed(torch.cat([drawn[:, 0], drawn[:, 1:].flatten(0, 1)]))[None])
 
     @torch.no_grad()
     def accuracy():

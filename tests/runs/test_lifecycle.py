@@ -40,7 +40,7 @@ def before_step(monkeypatch, step, action):
 
 @pytest.mark.parametrize("config", shipped_names())
 def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, every_root):
-    episodic = config.startswith(("cdkt", "methods/protonet"))
+    episodic = config.startswith(("cdkt", "recipes/cdkt", "methods/protonet"))
     if episodic:
         args = [*CDKT, "--config", config]
     elif config == "gp_features.yaml":
@@ -143,7 +143,7 @@ def test_the_last_step_is_validated_and_the_best_is_saved(schedule, steps, train
     best = torch.load("a/checkpoints/best.ckpt", weights_only=True)
     assert best["global_step"] == max(seen, key=seen.get)
     for key, tensor in SavedModel.load("a/model").predictor.state_dict().items():
-        assert torch.equal(tensor, best["state_dict"][f"predictor.{key}"])
+        assert torch.equal(tensor, best["state_dict"][f"average.{key}"])
 
 
 @pytest.mark.parametrize(("epoch", "stop"), [(4, 7), (5, 7), (3, 9)], ids=["mid-epoch", "epoch's end", "twice saved"])
@@ -179,9 +179,37 @@ def test_a_run_that_failed_after_its_last_step_trains_no_further(train, refused,
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(refused, monkeypatch):
     before_step(monkeypatch, 5, lambda module: next(module.predictor.backbone.parameters()).data.fill_(torch.nan))
-    assert "diverged" in refused(*CDKT, "--trainer.max_steps", 9, "--data.episodes_per_epoch", 4, "--output_dir", "a")
+    monkeypatch.setattr("fewshot_gp.runs.callbacks._CHECKPOINT_STEPS", 2)
+    message = refused(*CDKT, "--trainer.max_steps", 9, "--data.episodes_per_epoch", 4, "--output_dir", "a")
+    assert "diverged: the loss of step 6 is nan" in message
     assert not Path("a/metrics.json").exists()
-    assert all(x.isfinite().all() for x in torch.load("a/checkpoints/best.ckpt")["state_dict"].values())
+    for name in ("best", "last"):
+        checkpoint = torch.load(f"a/checkpoints/{name}.ckpt")
+        assert checkpoint["global_step"] == 4
+        assert all(x.isfinite().all() for x in checkpoint["state_dict"].values())
+
+
+def test_weights_that_the_last_step_ruined_are_never_saved(refused, monkeypatch):
+    def ruin(module, optimizer):
+        next(module.predictor.backbone.parameters()).grad.fill_(torch.inf if module.global_step == 2 else 0)
+
+    monkeypatch.setattr(EpisodicMethod, "on_before_optimizer_step", ruin)
+    assert "weights are not finite after step 3" in refused(*CDKT, "--output_dir", "a")
+    assert not list(Path("a").rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    "switches",
+    [["--model.mean", "clip"], ["--model.objective", "predictive", "--data.shots", 1]],
+    ids=["no prior", "nothing to hold out"],
+)
+def test_a_fit_that_cannot_start_destroys_nothing(switches, train, refused):
+    np.savez("f.npz", **{key: x for key, x in fakes.feature_arrays().items() if "prior" not in key})
+    args = ["-c", "gp_features.yaml", "--data.path", "f.npz", "--output_dir", "a"]
+    train(*args)
+    before = snapshot("a")
+    assert "needs" in refused(*args, "--overwrite", "true", "--model.recipe", "paper", *switches)
+    assert snapshot("a") == before
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])

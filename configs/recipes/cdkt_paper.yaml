@@ -1,0 +1,4 @@
+# An overlay for any cdkt_*.yaml: the paper's recipe, with its augmentation.
+method: cdkt
+model:
+  recipe: paper

@@ -1,0 +1,117 @@
+"""What episodes are cut from: decoded images, or a frozen encoder's features."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewshot_gp.data.augmentation import Augmentation
+from fewshot_gp.data.base import FewShotData
+from fewshot_gp.data.encoding import CachedEncoder, digest_files
+from fewshot_gp.data.image_store import open_store
+from fewshot_gp.data.splits import Split
+from fewshot_gp.encoders.backbones import FeatureFormat, InputFormat
+from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.predictors.saved import EncoderRecord
+from fewshot_gp.seeding import generator
+
+log = logging.getLogger(__name__)
+
+_ENCODER_BATCH = 16
+# Of the images that are embedded at once. A CPU is fastest when their activations stay in its caches.
+_EVALUATION_PIXELS = {"cpu": 60_000, "cuda": 2_000_000}
+
+
+class EpisodeStores(ABC):
+    """One array a split, with one item a row. The attributes hold once it is filled.
+
+    Attributes:
+        inputs: What a network gets.
+        encoders: The frozen encoder, if there is one.
+    """
+
+    arrays: dict[str, np.ndarray]
+    inputs: InputFormat
+    encoders: Sequence[EncoderRecord] = ()
+
+    @abstractmethod
+    def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None: ...
+
+    @abstractmethod
+    def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """On the host: the items at `rows` [B, rows], and the plans of their augmentation."""
+
+    @abstractmethod
+    def training_inputs(self, items: Tensor, plan: Tensor) -> Tensor:
+        """On the device: one episode of those, as the network's input."""
+
+    @abstractmethod
+    def evaluation_inputs(self, items: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def evaluation_rows(self, device: torch.device) -> int:
+        """How many items to embed at once."""
+
+
+class ImageStores(EpisodeStores):
+    """Memory-mapped, so a split may be larger than memory. Training rows past the end are quarter turns."""
+
+    def __init__(self, augmentation: Augmentation) -> None:
+        self.augmentation = augmentation
+        self.inputs = self.image_format = augmentation.image_format
+
+    def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None:
+        self.arrays = {
+            stage: open_store(split.paths, self.image_format, data.cache_dir, data.workers)
+            for stage, split in splits.items()
+        }
+
+    def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        turns, rows = np.divmod(rows, len(self.arrays["train"]))
+        images = self.arrays["train"][rows]
+        for count in np.unique(turns[turns > 0]):
+            images[turns == count] = np.rot90(images[turns == count], count, (1, 2))
+        plans = [self.augmentation.plan(generator(seed, "augment", n), rows.shape[1], n) for n in episodes]
+        return images, np.stack(plans)
+
+    def training_inputs(self, items: Tensor, plan: Tensor) -> Tensor:
+        return self.augmentation.apply(items, plan)
+
+    def evaluation_inputs(self, items: Tensor) -> Tensor:
+        return self.image_format.centre_crop(items)
+
+    def evaluation_rows(self, device: torch.device) -> int:
+        return max(1, _EVALUATION_PIXELS[device.type] // self.image_format.size**2)
+
+
+class FeatureStores(EpisodeStores):
+    """Each image goes through the encoder once, and through the cache."""
+
+    def __init__(self, encoder: str) -> None:
+        self.encoder = encoder
+
+    def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None:
+        network = load_encoder(self.encoder, data.cache_dir, data.download)
+        encoder = CachedEncoder(self.encoder, network, data.cache_dir, device, _ENCODER_BATCH, data.workers)
+        self.encoders = [EncoderRecord(self.encoder, network.weights_digest)]
+        self.arrays = {
+            stage: encoder.images(split.paths, digest_files(split.paths, data.workers)).numpy()
+            for stage, split in splits.items()
+        }
+        self.inputs = FeatureFormat(self.arrays["test"].shape[1])
+        log.info(f"{self.encoder}: encoded {encoder.encoded:,} images, and took {encoder.reused:,} from the cache.")
+
+    def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.arrays["train"][rows], np.zeros(rows.shape, np.float32)
+
+    def training_inputs(self, items: Tensor, plan: Tensor) -> Tensor:
+        return items
+
+    def evaluation_inputs(self, items: Tensor) -> Tensor:
+        return items
+
+    def evaluation_rows(self, device: torch.device) -> int:
+        return 4096

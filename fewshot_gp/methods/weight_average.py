@@ -1,0 +1,22 @@
+"""A running average of a network's weights. torch's and Lightning's own read a counter from the GPU in each step."""
+
+import torch
+from torch import nn
+
+
+class WeightAverage:
+    """Keeps `average` near `trained`, batch norm's statistics included. Both must stay on their device.
+
+    After step `t`, `average += w (trained − average)` with `w = max(9 / (t + 9), 1 / steps)`. So it spans about the
+    last tenth of training, and at most about `steps` steps, whatever the budget.
+    """
+
+    def __init__(self, trained: nn.Module, average: nn.Module, steps: int) -> None:
+        self.steps = steps
+        self.trained, self.average = (
+            [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
+            for module in (trained, average)
+        )
+
+    def update(self, step: int) -> None:
+        torch._foreach_lerp_(self.average, self.trained, max(9 / (step + 9), 1 / self.steps))

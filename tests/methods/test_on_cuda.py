@@ -1,0 +1,62 @@
+import pytest
+import torch
+from pytorch_lightning import Callback, Trainer
+from torch.testing import assert_close
+
+from fewshot_gp.data.episodic_data import EpisodicData
+from fewshot_gp.methods import CDKT, ProtoNet
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+METHODS = pytest.mark.parametrize(
+    ("method", "keys"),
+    [
+        (CDKT, {"ml_bound": "augmented"}),
+        (CDKT, {"ml_bound": "gaussian", "kernel": "matern", "learn_prior_mean": True, "batch_norm": True}),
+        (CDKT, {"objective": "pl", "backbone": "resnet10"}),
+        (ProtoNet, {}),
+    ],
+    ids=["ml", "gaussian", "pl", "protonet"],
+)
+
+
+def fit(model, data_root, steps, **options):
+    data = EpisodicData("cub", queries=3, image_size=32, augmentation="paper", root=str(data_root), download=False)
+    options |= {"limit_val_batches": 0, "enable_checkpointing": False, "enable_progress_bar": False}
+    Trainer(accelerator="cuda", devices=1, max_steps=steps, **options).fit(model, data)
+    return model
+
+
+@METHODS
+def test_a_graph_trains_as_plain_steps_do(method, keys, data_root):
+    """In float64, since Adam magnifies rounding."""
+    plain = method(**keys)
+    plain.capturable = False
+    models = (
+        fit(model, data_root, 4, precision="64-true", accumulate_grad_batches=2) for model in (plain, method(**keys))
+    )
+    assert_close(*(model.state_dict() for model in models), rtol=1e-5, atol=1e-6)
+
+
+def test_a_graph_under_bfloat16_sees_each_step_s_weights(data_root):
+    gaps = []
+
+    class Compare(Callback):
+        def on_before_backward(self, trainer, module, loss):
+            with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+                gaps.append(float(loss - module.batch_loss(*module._graph.inputs)))
+
+    fit(CDKT(lr=0.01), data_root, 5, precision="bf16-mixed", callbacks=Compare())
+    assert gaps == pytest.approx([0] * 5, abs=1e-3)
+
+
+@METHODS
+def test_a_step_never_waits_for_the_device(method, keys, data_root):
+    class ForbidWaiting(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.global_step < 24 else "default")
+
+    try:
+        assert fit(method(**keys), data_root, 25, callbacks=ForbidWaiting()).global_step == 25
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
