@@ -129,6 +129,7 @@ class EpisodicData(FewShotData):
     def _load(self, device: torch.device) -> None:
         splits = self.dataset.load(self.root, self.download, self.path)
         self.classes = {stage: list(split.classes) for stage, split in splits.items()}
+        self.training_labels = splits["train"].labels
         copies = {"train": 4 if self.rotated_classes else 1}
         self.samplers = {
             stage: EpisodeSampler(splits[stage], self.shape, self.seed, stage, copies.get(stage, 1))

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from fewshot_gp.encoders.registry import parse_name
 from fewshot_gp.errors import FewShotError, brief, suggestion
+from fewshot_gp.gp.whitening import NO_SCATTER, class_means
 from fewshot_gp.images import ImageFormat
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+_HEAD_RIDGE = 3.0
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,36 @@ class Standardise(nn.Module):
 
 
 class Head(nn.Module):
-    """`x + W x` on features [N, D]. `W` starts at zero, so training starts from the encoder's own geometry."""
+    """`z + W z` with `z = (x − μ) A`, on features [N, D]. Gradient steps move `W` alone, which starts at zero."""
+
+    centre: Tensor
+    whitening: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(width, width))
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("whitening", torch.eye(width))
+
+    def start_from(self, features: Tensor, labels: Tensor) -> None:
+        """Fit `μ` and `A` to the training classes' features [N, D] and labels [N].
+
+        `A ∝ (S / s + 3 I)^(−1/2)` damps the directions in which one class's images differ, which mostly carries over
+        to new classes. `S` is the within-class scatter, and `s` its mean eigenvalue. `z` has a mean square of 1.
+        """
+        centre = features.mean(0)
+        within = features - class_means(features, labels, int(labels.max()) + 1)[labels]
+        values, vectors = torch.linalg.eigh((within.mT @ within).double())
+        relative = values.clamp_min(0) / values.mean().clamp_min(NO_SCATTER)
+        whitening = ((vectors * (relative + _HEAD_RIDGE).rsqrt()) @ vectors.mT).to(features.dtype)
+        self.centre.copy_(centre)
+        self.whitening.copy_(
+            whitening * ((features - centre) @ whitening).square().mean().clamp_min(NO_SCATTER).rsqrt()
+        )
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + features @ self.weight.mT
+        whitened = (features - self.centre) @ self.whitening
+        return whitened + whitened @ self.weight.mT
 
 
 def conv(channels: int, blocks: int) -> nn.Module:

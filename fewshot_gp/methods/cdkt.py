@@ -34,7 +34,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         train_sweeps: Mean-field sweeps in a training episode.
         test_sweeps: Mean-field sweeps in a validation or test episode.
         samples: Quasi-random draws behind each average of the likelihood.
-        lr: Adam's learning rate for the network: 1e-3, or 1e-4 for pre-trained weights and a frozen encoder's head.
+        lr: Adam's learning rate for the network: 1e-3; 1e-4 for pre-trained weights; 1e-5 for a head.
         kernel_lr: Adam's learning rate for the kernel and the prior mean.
         weight_decay: AdamW's, on matrices and filters.
         average_steps: The most steps that the tested weights are averaged over. 0 tests the last step's own.

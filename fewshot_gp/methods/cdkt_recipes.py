@@ -46,7 +46,9 @@ class Settings:
 
 
 RECIPES = {
-    "default": Settings(pl_average="probabilities", prior_mean=-2.0, samples=256, average_steps=AVERAGE_STEPS),
+    "default": Settings(
+        ml_bound="gaussian", pl_average="probabilities", prior_mean=-2.0, samples=256, average_steps=AVERAGE_STEPS
+    ),
     "paper": Settings(),
 }
 

@@ -14,7 +14,7 @@ from fewshot_gp.calibration.fitting import fit_temperature
 from fewshot_gp.data.augmentation import AugmentationName
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, TrainingBatch
-from fewshot_gp.encoders.backbones import InputFormat, frozen_encoder, is_pretrained, is_timm
+from fewshot_gp.encoders.backbones import Head, InputFormat, frozen_encoder, is_pretrained, is_timm
 from fewshot_gp.errors import listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.evaluation.metrics import Accuracy
@@ -55,7 +55,7 @@ class EpisodicMethod(Method, Generic[P]):
         super().__init__()
         self.backbone, self.encoder = backbone, frozen_encoder(backbone)
         # Larger steps would wipe out what pre-training learnt.
-        self.lr = (1e-4 if self.encoder or is_pretrained(backbone) else 1e-3) if lr is None else lr
+        self.lr = (1e-5 if self.encoder else 1e-4 if is_pretrained(backbone) else 1e-3) if lr is None else lr
         self.weight_decay, self.average_steps = weight_decay, average_steps
         require_positive("model", lr=self.lr)
         require_at_least(0, "model", weight_decay=weight_decay, average_steps=average_steps)
@@ -94,6 +94,8 @@ class EpisodicMethod(Method, Generic[P]):
         self.predictor = self.build_predictor(data.stores.inputs)
         if is_pretrained(self.backbone):
             self.predictor.fetch_weights()
+        if isinstance(head := self.predictor.backbone, Head):
+            head.start_from(torch.from_numpy(data.stores.arrays["train"]), torch.tensor(data.training_labels))
         self.predictor.trained_classes = data.classes["train"]
         self.average = copy.deepcopy(self.predictor).requires_grad_(False) if self.average_steps else None
 

@@ -13,7 +13,7 @@ class ProtoNet(EpisodicMethod[PrototypePredictor]):
     """A softmax over squared distances to the classes' mean features.
 
     Args:
-        lr: Adam's learning rate: 1e-3, or 1e-4 for pre-trained weights and for a frozen encoder's head.
+        lr: Adam's learning rate: 1e-3; 1e-4 for pre-trained weights; 1e-5 for a frozen encoder's head.
         weight_decay: AdamW's, on matrices and filters.
         average_steps: The most steps that the tested weights are averaged over. 0 tests the last step's own.
     """

@@ -37,9 +37,27 @@ def test_the_depth_is_in_the_name(name, depth):
     assert sum(isinstance(layer, torch.nn.Conv2d) and layer.kernel_size != (1, 1) for layer in layers) == depth
 
 
-def test_a_head_starts_as_the_identity():
-    x = torch.randn(3, 7)
-    assert torch.equal(build_backbone("hf:any", FeatureFormat(7))[0](x), x)
+def started_head(x, labels):
+    head = build_backbone("hf:any", FeatureFormat(x.shape[1]))[0]
+    head.start_from(x, labels)
+    return head.requires_grad_(False)
+
+
+@pytest.mark.parametrize("width", [7, 90])
+def test_a_head_starts_by_damping_the_variation_within_classes(width):
+    labels = torch.arange(60) % 4
+    x = 5 + torch.randn(4, width)[labels] + torch.randn(60, width) * torch.linspace(0.1, 4, width)
+    within = torch.cat([x[labels == label] - x[labels == label].mean(0) for label in range(4)])
+    scatter, centred = within.mT @ within, x - x.mean(0)
+    dense = centred @ torch.linalg.inv(scatter * width / scatter.trace() + 3 * torch.eye(width)) @ centred.mT
+    z = started_head(x, labels)(x)
+    torch.testing.assert_close(z @ z.mT / width, dense / dense.diagonal().mean(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [torch.zeros(2, 5), torch.ones(2, 5), torch.eye(2, 5)], ids=["zero", "same", "two"])
+def test_a_head_starts_finite_where_a_class_s_features_do_not_vary(rows):
+    labels = torch.arange(6) % 2
+    assert started_head(rows[labels], labels)(torch.randn(3, 5)).isfinite().all()
 
 
 @pytest.mark.parametrize(
