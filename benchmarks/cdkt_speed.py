@@ -43,30 +43,34 @@ class StepTimer(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.network = copy.deepcopy(module.predictor.backbone[1])
         pixels = torch.randn(len(module.data.shape.labels), 3, 84, 84, device=DEVICE)
-        self.pixels = pixels.contiguous(memory_format=torch.channels_last)
+        self.layouts = [pixels, pixels.contiguous(memory_format=torch.channels_last)]
+        self.gradient = torch.randn(len(pixels), module.predictor.width, device=DEVICE)
         self.steps: list[float] = []
-        self.bare: list[float] = []
+        self.bare: list[list[float]] = [[], []]
         self.start = clock()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step % BLOCK:
             return
-        end = clock()
-        self.steps.append((end - self.start) / BLOCK)
-        for _ in range(BLOCK):
-            self.network.zero_grad()
-            with trainer.precision_plugin.forward_context():
-                features = self.network(self.pixels)
-            features.sum().backward()
-        self.start = clock()
-        self.bare.append((self.start - end) / BLOCK)
+        self._lap(self.steps)
+        for pixels, seconds in zip(self.layouts, self.bare, strict=True):
+            for _ in range(BLOCK):
+                self.network.zero_grad()
+                with trainer.precision_plugin.forward_context():
+                    features = self.network(pixels)
+                features.backward(self.gradient)
+            self._lap(seconds)
+
+    def _lap(self, seconds: list[float]) -> None:
+        start, self.start = self.start, clock()
+        seconds.append((self.start - start) / BLOCK)
 
 
 def time_training(cli: FewShotCLI) -> tuple[float, float]:
-    """Seconds a step, and seconds a bare pass."""
+    """Seconds a step, and seconds a bare pass in the faster memory layout."""
     timer = StepTimer()
     cli.build_trainer([timer, *checkpointing(cli.folder, None), WholeRunProgress()]).fit(cli.model, cli.datamodule)
-    return median(timer.steps[1:]), median(timer.bare[1:])
+    return median(timer.steps[1:]), min(median(seconds[1:]) for seconds in timer.bare)
 
 
 def time_test(cli: FewShotCLI, episodes: int) -> float:

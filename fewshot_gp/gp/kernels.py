@@ -12,11 +12,6 @@ def unit(x: Tensor) -> Tensor:
     return normalize(x, dim=-1)
 
 
-def cosine(x: Tensor, y: Tensor) -> Tensor:
-    """`k(x, y) = x·y / (‖x‖ ‖y‖)`, from [..., N, D] and [..., M, D] to [..., N, M]."""
-    return unit(x) @ unit(y).mT
-
-
 def spherical_rbf(cosines: Tensor, sharpness: Tensor | float, out: Tensor | None = None) -> Tensor:
     """`k = exp(β (cos − 1))`, element by element: for unit rows, the RBF kernel with length `β^(−1/2)`."""
     return torch.sub(cosines, 1, out=out).mul_(sharpness).exp_()

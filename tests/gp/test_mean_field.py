@@ -7,11 +7,15 @@ import torch
 from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
-from fewshot_gp.gp.kernels import cosine
+from fewshot_gp.gp.kernels import unit
 from fewshot_gp.gp.logistic_softmax import log_likelihood
 from fewshot_gp.gp.mean_field import elbo, infer
 
 REFERENCE = json.loads((Path(__file__).parent / "mean_field_reference.json").read_text())
+
+
+def cosine(x, y):
+    return unit(x) @ unit(y).mT
 
 
 def double(values):
