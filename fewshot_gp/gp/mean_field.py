@@ -76,6 +76,7 @@ def infer(
     prior_mean: Tensor | float,
     sweeps: int,
     through_sweeps: bool = False,
+    powers: Tensor | float = 1.0,
 ) -> MeanFieldPosterior:
     """Run `sweeps` sweeps.
 
@@ -90,6 +91,7 @@ def infer(
         sweeps: At least 1.
         through_sweeps: Whether gradients pass through every sweep. If not, they reach `kernel` and `prior_mean`
             through the last Gaussian update only, which is all that a bound needs. The start is a constant.
+        powers: How often each point counts, [..., 1, N]: its likelihood is raised to this. `elbo` assumes 1.
     """
     with torch.no_grad():
         prior_variance = kernel.diagonal(dim1=-2, dim2=-1)[..., None, :]
@@ -98,11 +100,20 @@ def infer(
         auxiliaries = _update_auxiliaries(mean, _START_VARIANCE * prior_variance, shape, targets, temperature, _WARM_UP)
     with torch.set_grad_enabled(through_sweeps and torch.is_grad_enabled()):
         for _ in range(sweeps - 1):
-            posterior = _update_gaussian(kernel, targets, auxiliaries, temperature, prior_mean)
+            posterior = _update_gaussian(kernel, targets, auxiliaries, temperature, prior_mean, powers)
             auxiliaries = _update_auxiliaries(
                 posterior.mean, posterior.variance, auxiliaries.shape, targets, temperature, repeats=1
             )
-    return _update_gaussian(kernel, targets, auxiliaries, temperature, prior_mean)
+    return _update_gaussian(kernel, targets, auxiliaries, temperature, prior_mean, powers)
+
+
+def balancing_powers(targets: Tensor) -> Tensor:
+    """`n_min / n_c` for each point of class `c`, so that every class counts as the smallest does.
+
+    From one-hot [..., C, N] to [..., 1, N].
+    """
+    sizes = targets.sum(-1)[..., None, :] @ targets
+    return sizes.amin(-1, keepdim=True) / sizes
 
 
 def elbo(posterior: MeanFieldPosterior, targets: Tensor, temperature: float) -> Tensor:
@@ -145,14 +156,19 @@ def _update_auxiliaries(
 
 
 def _update_gaussian(
-    kernel: Tensor, targets: Tensor, auxiliaries: Auxiliaries, temperature: float, prior_mean: Tensor | float
+    kernel: Tensor,
+    targets: Tensor,
+    auxiliaries: Auxiliaries,
+    temperature: float,
+    prior_mean: Tensor | float,
+    powers: Tensor | float,
 ) -> MeanFieldPosterior:
     """`ν = r − S B⁻¹ S K r`, with `r = (y − γ)/(2τ) − W a` and `B = I + S K S`."""
-    precision = auxiliaries.omega / temperature**2
+    precision = auxiliaries.omega * (powers / temperature**2)
     root = precision.clamp_min(_FLOOR**2).sqrt()
     identity = torch.eye(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
     inverse = _InverseFactor.apply(identity + root[..., None] * kernel[..., None, :, :] * root[..., None, :], identity)
-    pull = (targets - auxiliaries.log_rate.exp()) / (2 * temperature) - precision * prior_mean
+    pull = (targets - auxiliaries.log_rate.exp()) * (powers / (2 * temperature)) - precision * prior_mean
     half = (inverse * (root * (pull @ kernel))[..., None, :]).sum(-1, keepdim=True)
     weights = pull - root * (inverse * half).sum(-2)
     variance = _variance(inverse, root, kernel, kernel.diagonal(dim1=-2, dim2=-1))

@@ -13,7 +13,7 @@ from fewshot_gp.gp.deep_kernels import KernelName
 from fewshot_gp.gp.logistic_softmax import expected_log_likelihood, log_predictive_probabilities
 from fewshot_gp.methods.cdkt_recipes import Average, Bound, Objective, settle
 from fewshot_gp.methods.episodic import EpisodicMethod
-from fewshot_gp.predictors.cdkt import CDKTPredictor
+from fewshot_gp.predictors.cdkt import SHARED_KEYS, CDKTPredictor
 from fewshot_gp.predictors.episodic import Tasks
 from fewshot_gp.predictors.recipes import RecipeName
 
@@ -31,6 +31,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         prior_mean: The latent functions' constant prior mean, or where it starts.
         learn_prior_mean: Whether it is learnt.
         batch_norm: Whether the features are batch-normalised.
+        balance_classes: Whether each class of a support set counts the same, however many images it has.
         train_sweeps: Mean-field sweeps in a training episode.
         test_sweeps: Mean-field sweeps in a validation or test episode.
         samples: Quasi-random draws behind each average of the likelihood.
@@ -54,6 +55,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         prior_mean: float | None = None,
         learn_prior_mean: bool | None = None,
         batch_norm: bool | None = None,
+        balance_classes: bool | None = None,
         train_sweeps: int | None = None,
         test_sweeps: int | None = None,
         samples: int | None = None,
@@ -72,6 +74,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
             prior_mean=prior_mean,
             learn_prior_mean=learn_prior_mean,
             batch_norm=batch_norm,
+            balance_classes=balance_classes,
             train_sweeps=train_sweeps,
             test_sweeps=test_sweeps,
             samples=samples,
@@ -89,8 +92,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         return super().augmentation(drawings)
 
     def build_predictor(self, inputs: InputFormat) -> CDKTPredictor:
-        keys = ("temperature", "prior_mean", "samples", "kernel", "learn_prior_mean", "batch_norm")
-        shared = {key: getattr(self.settings, key) for key in keys}
+        shared = {key: getattr(self.settings, key) for key in SHARED_KEYS}
         return CDKTPredictor(self.backbone, inputs, sweeps=self.settings.test_sweeps, **shared)
 
     def parameter_groups(self) -> list[dict[str, Any]]:

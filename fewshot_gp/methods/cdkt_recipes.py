@@ -27,6 +27,7 @@ class Settings:
     prior_mean: float = 0.0
     learn_prior_mean: bool = False
     batch_norm: bool = False
+    balance_classes: bool = False
     train_sweeps: int = 2
     test_sweeps: int = 30
     samples: int = 1000
@@ -47,7 +48,12 @@ class Settings:
 
 RECIPES = {
     "default": Settings(
-        ml_bound="gaussian", pl_average="probabilities", prior_mean=-2.0, samples=256, average_steps=AVERAGE_STEPS
+        ml_bound="gaussian",
+        pl_average="probabilities",
+        prior_mean=-2.0,
+        balance_classes=True,
+        samples=256,
+        average_steps=AVERAGE_STEPS,
     ),
     "paper": Settings(),
 }
@@ -57,6 +63,8 @@ def settle(recipe: str, **switches: Any) -> Settings:
     """The recipe's settings, but for the switches that are not None."""
     given = {key: value for key, value in switches.items() if value is not None}
     settings = replace(choose("recipe", recipe, RECIPES), **given)
+    if recipe == "default" and settings.objective == "pl":  # ML spreads the features out by itself, and PL does not.
+        settings = replace(settings, batch_norm=given.get("batch_norm", True))
     if (idle := "pl_average" if settings.objective == "ml" else "ml_bound") in given:
         raise FewShotError(f"model.{idle} does not apply to the objective {settings.objective}. Remove it.")
     return settings

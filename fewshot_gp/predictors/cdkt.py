@@ -12,6 +12,9 @@ from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.gp.logistic_softmax import predictive_probabilities
 from fewshot_gp.predictors.episodic import EpisodicPredictor, Tasks
 
+SHARED_KEYS = ("temperature", "prior_mean", "samples", "kernel", "learn_prior_mean", "batch_norm", "balance_classes")
+"""The predictor's settings that are also the method's keys."""
+
 
 class CDKTPredictor(EpisodicPredictor):
     """One latent GP a class, `f_c ~ GP(a, s · base(g(x), g(x')))`, under the logistic-softmax likelihood.
@@ -32,18 +35,19 @@ class CDKTPredictor(EpisodicPredictor):
         kernel: str = "cosine",
         learn_prior_mean: bool = False,
         batch_norm: bool = False,
+        balance_classes: bool = False,
     ) -> None:
         super().__init__(backbone, inputs)
         self.temperature, self.prior_mean, self.sweeps, self.samples = temperature, prior_mean, sweeps, samples
         self.kernel, self.learn_prior_mean, self.batch_norm = kernel, learn_prior_mean, batch_norm
+        self.balance_classes = balance_classes
         self.base = choose("kernel", kernel, BASE_KERNELS)()
         self.raw_scale = nn.Parameter(torch.zeros(()))  # s = softplus(0) = 0.69
         self.mean: Tensor | float = nn.Parameter(torch.tensor(float(prior_mean))) if learn_prior_mean else prior_mean
         self.norm = nn.BatchNorm1d(self.width) if batch_norm else nn.Identity()
 
     def settings(self) -> dict[str, Any]:
-        keys = ("temperature", "prior_mean", "sweeps", "samples", "kernel", "learn_prior_mean", "batch_norm")
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in ("sweeps", *SHARED_KEYS)}
 
     def gp_parameters(self) -> list[Tensor]:
         """Those of the kernel and the prior mean, as against the network's."""
@@ -60,8 +64,9 @@ class CDKTPredictor(EpisodicPredictor):
         """The queries' posterior mean and variance, each [B, M, C]. Gradients pass through all the sweeps."""
         scale, targets = self.scale, tasks.support_targets()
         kernel, cross, diagonal = (scale * block for block in self.base.blocks(tasks.support, tasks.query))
+        powers = mean_field.balancing_powers(targets) if self.balance_classes else 1.0
         posterior = mean_field.infer(
-            kernel, targets, self.temperature, self.mean, sweeps or self.sweeps, through_sweeps=True
+            kernel, targets, self.temperature, self.mean, sweeps or self.sweeps, through_sweeps=True, powers=powers
         )
         return posterior.predict(cross, diagonal)
 

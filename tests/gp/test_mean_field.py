@@ -101,3 +101,12 @@ def test_degenerate_features_give_a_finite_loss_and_gradient(temperature, prior_
     bound.backward()
     assert bound.isfinite()
     assert x.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("sweeps", [1, 5])
+def test_a_point_with_a_whole_power_counts_as_that_many_copies(sweeps):
+    x, targets, powers = torch.randn(4, 3).double(), one_hot(torch.arange(4) % 3).T.double(), torch.tensor([2, 1, 3, 1])
+    copies, new = x.repeat_interleave(powers, 0), torch.randn(5, 3).double()
+    weighted = infer(cosine(x, x), targets, 0.3, -1.0, sweeps, powers=powers[None].double())
+    plain = infer(cosine(copies, copies), targets.repeat_interleave(powers, 1), 0.3, -1.0, sweeps)
+    assert_close(weighted.predict(cosine(x, new), x.new_ones(5)), plain.predict(cosine(copies, new), x.new_ones(5)))

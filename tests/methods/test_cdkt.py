@@ -144,3 +144,13 @@ def test_it_trains_under_a_plain_trainer(data_root):
     trainer.fit(model, data)
     assert trainer.callback_metrics["val/accuracy"] > 0.5
     assert 0 < model.average.raw_scale.abs() < model.predictor.raw_scale.abs()
+
+
+def test_repeating_a_class_s_support_images_gains_it_nothing():
+    x, equal, unequal = torch.randn(1, 12, 8), EpisodeShape(3, 2, 2), EpisodeShape(3, (2, 6, 2), 2)
+    repeated = x[:, [0, 1, *[2, 3] * 3, *range(4, 12)]]
+    balanced, plain = (on_features(balance_classes=balance).predictor for balance in (True, False))
+    expected = plain.scores(equal.split(x)[0])
+    assert_close(balanced.scores(equal.split(x)[0]), expected)
+    assert_close(balanced.scores(unequal.split(repeated)[0]), expected, rtol=0, atol=1e-4)
+    assert (plain.scores(unequal.split(repeated)[0]) - expected).abs().max() > 0.05
