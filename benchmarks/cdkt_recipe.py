@@ -33,9 +33,11 @@ def main() -> None:
     options.add_argument("--datasets", nargs="+", default=list(SHORT))
     options.add_argument("--episodes", type=int, help=f"Training episodes. By default {SHORT}.")
     options.add_argument("--change", action="append", help='Keys to try, as in --change="--model.kernel rbf".')
+    options.add_argument("--keys", default="", help='Keys of every run, as in --keys="--data.image_size 42".')
     args = options.parse_args()
     changes = args.change or CHANGES
     schedule = f"--trainer.max_epochs {VALIDATIONS} --data.val_episodes 600 --trainer.enable_checkpointing false"
+    schedule += f" {args.keys}"
     jobs = [
         (name, args.root, f"{schedule} --data.episodes_per_epoch {episodes // VALIDATIONS} --seed {seed} {change}")
         for change in changes
