@@ -20,11 +20,11 @@ def visible(root):
 @pytest.mark.parametrize(("name", "base"), [("cub", ""), ("omniglot", "omniglot")])
 def test_a_missing_benchmark_is_fetched_and_unpacked(name, base, server, data_root, tmp_path):
     served, address = server
-    sources = []
-    for source in EPISODIC_SETS[name].sources:
+    sources, ((layout, published),) = [], EPISODIC_SETS[name].sources.items()
+    for source in published:
         file = Path(shutil.make_archive(served / source.target, source.archive, data_root / base, source.member))
         sources.append(replace(source, url=f"{address}/{file.name}", md5=hashlib.md5(file.read_bytes()).hexdigest()))
-    fetched = replace(EPISODIC_SETS[name], sources=sources).load(tmp_path / "root", download=True)
+    fetched = replace(EPISODIC_SETS[name], sources={layout: sources}).load(tmp_path / "root", download=True)
     assert fetched["test"].labels == EPISODIC_SETS[name].load(data_root, download=False)["test"].labels
 
 

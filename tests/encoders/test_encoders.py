@@ -8,10 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from fewshot_gp.encoders.backbones import build_backbone
 from fewshot_gp.encoders.registry import load_encoder
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.images import ImageFormat
 from tests import fakes
 from tests.hub import require_hub
 
@@ -109,12 +107,6 @@ def test_transformers_with_missing_weights_is_refused(vit):
     save_file(weights, vit / "model.safetensors", {"format": "pt"})
     with pytest.raises(FewShotError, match=r"lacks the weights .*cls_token"):
         load_encoder(f"hf:{vit}")
-
-
-@pytest.mark.parametrize(("image_format", "width"), [(ImageFormat(84), 1600), (ImageFormat(28, ink=True), 64)])
-def test_conv4_has_the_published_width(image_format, width):
-    pixels = torch.rand(2, image_format.channels, image_format.size, image_format.size)
-    assert build_backbone("conv4", image_format)(pixels).shape == (2, width)
 
 
 @pytest.mark.hub

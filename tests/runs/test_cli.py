@@ -99,7 +99,7 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         ([*CDKT, "--data.episodes_per_step", 3], "multiple of"),
         ([*CDKT, "--data.encoders", "[timm:x]"], "does not apply to the method cdkt"),
         ([*CDKT, "--data.root", "nowhere"], "CUB-200-2011 is not in"),
-        ([*CDKT, "--data.image_size", 8], "at least 16"),
+        ([*CDKT, "--data.image_size", 8], "cannot take images of 8 px"),
         ([*CDKT, "--backbone", "conv5"], "Unknown backbone"),
         ([*CDKT, "--seed", -1], "seed must be"),
         ([*CDKT, "--model.temperature", 0], "model.temperature must be"),
