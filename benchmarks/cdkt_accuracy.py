@@ -1,4 +1,4 @@
-"""CDKT's accuracy targets: 5-way 1-shot, on 600 test episodes, against ProtoNet on the same episodes."""
+"""CDKT's accuracy and ECE targets: 5-way 1-shot, on 600 test episodes, against ProtoNet on the same episodes."""
 
 import json
 import tempfile
@@ -16,6 +16,8 @@ from fewshot_gp.runs.lifecycle import run
 TEST = "--data.test_episodes 600"
 FROZEN = "--backbone hf:facebook/dinov2-small"
 PROTONET = "--config methods/protonet.yaml"
+ECE = {"omniglot": 0.02, "cub": 0.05}
+SHOWN = ("ece", "ece_raw", "set_coverage", "set_size")
 # A part's data set, training episodes and runs.
 PARTS = {
     "omniglot": ("omniglot", 1000, {"CDKT": "", "PL": "--model.objective pl", "ProtoNet": PROTONET}),
@@ -25,11 +27,11 @@ PARTS = {
 }
 
 
-def accuracy(dataset: str, root: str, keys: str) -> float:
+def measure(dataset: str, root: str, keys: str) -> dict[str, float]:
     """A run raises an error if any of its losses is not finite."""
     with tempfile.TemporaryDirectory() as folder:
         run(command_line(dataset, root, f"{keys} {TEST} --output_dir {folder}"))
-        return 100 * json.loads(Path(folder, "metrics.json").read_text())["accuracy"]
+        return json.loads(Path(folder, "metrics.json").read_text())
 
 
 def nearest_class_mean(root: str, seed: int) -> float:
@@ -54,11 +56,15 @@ def main() -> None:
         for dataset, episodes, keys in [PARTS[part]]
         for seed in range(args.seeds)
     ]
-    results, means = in_parallel(accuracy, jobs, args.workers), {part: {} for part in args.parts}
+    results, means = in_parallel(measure, jobs, args.workers), {part: {} for part in args.parts}
     for part, name in runs:
-        seeds = list(islice(results, args.seeds))
+        found = list(islice(results, args.seeds))
+        seeds = [100 * metrics["accuracy"] for metrics in found]
         means[part][name] = fmean(seeds)
         print(f"{part}, {name}: {fmean(seeds):.2f} ({', '.join(f'{x:.2f}' for x in seeds)})", flush=True)
+        print("   ", ", ".join(f"{key} {fmean(metrics[key] for metrics in found):.3f}" for key in SHOWN), flush=True)
+        if name == "CDKT" and part in ECE:
+            targets.check(f"{part}: the worst seed's ECE", max(metrics["ece"] for metrics in found), at_most=ECE[part])
 
     if found := means.get("omniglot"):
         targets.check("Omniglot", found["CDKT"], at_least=92)

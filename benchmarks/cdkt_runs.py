@@ -8,11 +8,14 @@ import shlex
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import common  # noqa: F401  (sets torch's allocator up)
 import torch
 
 from fewshot_gp.runs.cli import FewShotCLI
+
+T = TypeVar("T")
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -24,11 +27,11 @@ def parser(description: str) -> argparse.ArgumentParser:
 
 
 def command_line(dataset: str, root: str, keys: str) -> FewShotCLI:
-    quiet = ["--trainer.enable_progress_bar", "false"]
+    quiet = ["--trainer.enable_progress_bar", "false", "--report", "false"]
     return FewShotCLI(["--config", f"cdkt_{dataset}.yaml", "--data.root", root, *quiet, *shlex.split(keys)])
 
 
-def in_parallel(work: Callable[..., float], jobs: Sequence[tuple], workers: int) -> Iterator[float]:
+def in_parallel(work: Callable[..., T], jobs: Sequence[tuple], workers: int) -> Iterator[T]:
     """`work(*job)` for each job, in order."""
     threads = max(1, len(os.sched_getaffinity(0)) // workers)
     os.environ["TQDM_DISABLE"] = "1"

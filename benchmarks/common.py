@@ -18,7 +18,7 @@ class Targets:
     def check(self, name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> None:
         met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
         self.missed += not met
-        goal = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
+        goal = ", ".join(f"at {side} {x:g}" for side, x in (("least", at_least), ("most", at_most)) if x is not None)
         print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3f} ({goal})", flush=True)
 
     def finish(self) -> None:

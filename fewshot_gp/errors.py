@@ -6,6 +6,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+DEPARTURE = {"departure": True}
+"""The `extra` of a logged warning that says why a run's figures cannot stand beside published ones."""
+
 
 class FewShotError(ValueError):
     """A problem that the user can fix. The message names the cause and says what to do."""

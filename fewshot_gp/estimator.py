@@ -11,6 +11,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.errors import FewShotError, choose, listing
 from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
 from fewshot_gp.gp.examples import Examples, Features
@@ -110,6 +111,31 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         """The GP's posterior variance, [M]. It is larger for rows unlike any training row."""
         features = self._features(X, None)
         return self._predictor.variance(features).cpu().numpy()
+
+    def predict_uncertainty(self, X: Any) -> np.ndarray:
+        """The variance's rank among those of held-out training rows, from 0 to 1, [M]."""
+        features = self._features(X, None)
+        if (reference := self._predictor.held_out.variance) is None:
+            raise FewShotError(
+                "This model has no held-out variances to rank against. Fit it again with more than two rows, "
+                "or use predict_variance."
+            )
+        return reference.rank(self._predictor.variance(features)).cpu().numpy()
+
+    def predict_set(self, X: Any, prior: Any = None, coverage: float | None = None) -> np.ndarray:
+        """A mask [M, C] of conformal sets. None is empty, and `coverage` of them should hold the right class."""
+        features, held_out = self._features(X, prior), self._predictor.held_out
+        policy = self.model_.policy if coverage is None else Policy(coverage=coverage)
+        held_out.warn_unless_it_supports(policy.coverage)
+        return held_out.sets(self._predictor.probabilities(features), policy.coverage).cpu().numpy()
+
+    def predict_abstain(self, X: Any, prior: Any = None, rate: float | None = None) -> np.ndarray:
+        """A mask [M] of the rows that are too doubtful or too unfamiliar to answer, as `rate` of held-out rows were."""
+        features = self._features(X, prior)
+        policy = self.model_.policy if rate is None else Policy(abstain_rate=rate)
+        found = self._predictor.predict(features)
+        abstains = self._predictor.held_out.abstains(found.probabilities, found.uncertainty, policy.abstain_rate)
+        return abstains.cpu().numpy()
 
     def predict_covariance(self, X: Any) -> np.ndarray:
         """The GP's posterior covariance, [M, M], which is the same for every class."""

@@ -11,8 +11,11 @@ from safetensors.torch import save_file
 
 from tests import fakes
 
-os.environ["WANDB_MODE"] = "offline"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ.setdefault("USE_HUB_KERNELS", "0")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers whose threads share cores are slower than one process.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -84,12 +87,12 @@ def clip_name(tiny_clip):
 
 @pytest.fixture
 def train(data_root, capsys):
-    """Runs the command in this process, and returns what it printed."""
+    """Runs the command in this process, and returns what it printed. Drawing a report is slow, and so is off."""
     from fewshot_gp.train import main
 
     def call(*args):
         capsys.readouterr()
-        main(["--data.root", str(data_root), "--data.download", "false", *map(str, args)])
+        main(["--data.root", str(data_root), "--data.download", "false", "--report", "false", *map(str, args)])
         return capsys.readouterr()
 
     return call

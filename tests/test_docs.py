@@ -22,8 +22,9 @@ def test_a_python_example_fits_a_model(code):
     assert names["model"].score(names["features"], names["labels"]) > 0.75
 
 
-@pytest.mark.parametrize("line", re.findall(r"^python -m fewshot_gp\.\w+ ([^\[\n]*)$", TEXT, re.MULTILINE))
+@pytest.mark.parametrize("line", re.findall(r"^python -m fewshot_gp\.(?:train|prepare) (--config [a-z].*)", TEXT, re.M))
 def test_a_command_is_accepted(line):
+    line = line.replace("RUN/model", str(PROJECT / "tests/predictors/format_1/cdkt"))
     assert FewShotCLI(shlex.split(line, comments=True)).model.name in METHODS
 
 

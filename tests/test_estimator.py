@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from fewshot_gp import GPEnsembleClassifier
 from fewshot_gp.errors import FewShotError
 from tests.commands import metrics
-from tests.fakes import feature_arrays
+from tests.fakes import clusters, feature_arrays
 
 ARRAYS = feature_arrays(validation=True)
 
@@ -246,3 +246,29 @@ def test_it_equals_a_run_and_loads_its_model(recipe, train):
 def test_cuda_agrees_with_the_cpu(model):
     on_gpu = clone(model).set_params(device="cuda").fit(X, Y, PRIOR).predict_proba(NEW, NEW_PRIOR)
     assert_allclose(on_gpu, model.fit(X, Y, PRIOR).predict_proba(NEW, NEW_PRIOR), atol=0.02)
+
+
+def test_sets_cover_and_strangers_are_refused_also_after_saving(model, tmp_path):
+    train, test = (clusters([rows] * 8, spread=2.5, seed=rows) for rows in (16, 100))
+    # Strangers have features that no known row has.
+    rows, new = ([torch.nn.functional.pad(x, (0, 20)) for x in part.features.encoded] for part in (train, test))
+    strangers = [torch.randn(200, x.shape[1]) for x in new]
+    model.fit(rows, train.labels).save(tmp_path / "model")
+    sets = model.predict_set(new)
+    assert 0.88 < sets[range(800), test.labels].mean() < 0.99
+    assert sets.sum() > model.predict_set(new, coverage=0.5).sum() >= 800
+    assert model.predict_abstain(new, rate=0.02).mean() < model.predict_abstain(new).mean() < 0.2
+    assert model.predict_abstain(strangers).mean() > 0.9
+    assert model.predict_uncertainty(strangers).mean() > 0.7 > model.predict_uncertainty(new).mean()
+    loaded = GPEnsembleClassifier.load(tmp_path / "model")
+    for name in ("predict_set", "predict_abstain", "predict_uncertainty"):
+        assert_array_equal(getattr(loaded, name)(new), getattr(model, name)(new))
+
+
+@pytest.mark.parametrize("counts", [[1] * 6, [1, 1, 5], [2, 2]], ids=str)
+def test_the_fewest_rows_still_give_sets_and_ranks_with_a_warning(model, counts, caplog):
+    train = clusters(counts)
+    rows = list(train.features.encoded)
+    assert model.fit(rows, train.labels).predict_set(rows).any(1).all()
+    assert "Conformal sets at 90% need 9" in caplog.text
+    assert model.predict_uncertainty(rows).max() < 0.5

@@ -27,7 +27,8 @@ def test_the_wheel_holds_every_module_and_config(installed):
     def files(folder, pattern):
         return {path.relative_to(folder) for path in folder.rglob(pattern)}
 
-    assert files(installed / "fewshot_gp", "*.py") == files(PROJECT / "fewshot_gp", "*.py")
+    for pattern in ("*.py", "*.jinja", "comparison/*.yaml"):
+        assert files(installed / "fewshot_gp", pattern) == files(PROJECT / "fewshot_gp", pattern)
     assert files(installed / "fewshot_gp/configs", "*.yaml") == files(PROJECT / "configs", "*.yaml")
 
 

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pytorch_lightning import LightningDataModule
 
 from fewshot_gp.errors import require_at_least
 from fewshot_gp.files import default_cache_dir
+from fewshot_gp.images import ImageRef
 
 
 class Batches:
@@ -24,6 +25,18 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         return map(self.build, range(self.count))
 
+    def __add__(self, other: "Batches") -> "Batches":
+        return Batches(len(self) + len(other), lambda n: self.build(n) if n < len(self) else other.build(n - len(self)))
+
+
+class Answer(NamedTuple):
+    """One test image for people: the image if it is at hand, what it is called, its class, and the predicted class."""
+
+    image: ImageRef | None
+    name: str
+    label: str
+    predicted: str
+
 
 class FewShotData(LightningDataModule, ABC):
     """Where the data lies, and the seed that splits it.
@@ -34,7 +47,12 @@ class FewShotData(LightningDataModule, ABC):
         download: Whether to download a missing data set.
         num_workers: Threads that read images. By default, as many as torch uses.
         seed: Decides splits and episodes.
+
+    Attributes:
+        outliers: The path or data set of each set of outliers, by the name of its stage.
     """
+
+    outliers: dict[str, Path | str]
 
     def __init__(
         self,
@@ -67,3 +85,11 @@ class FewShotData(LightningDataModule, ABC):
     @abstractmethod
     def describe(self) -> str:
         """The task in a few words, once loaded."""
+
+    @abstractmethod
+    def task(self) -> dict[str, Any]:
+        """After the test: what a published figure must have in common with this run's."""
+
+    @abstractmethod
+    def answer(self, item: int, position: int, predicted: int) -> Answer:
+        """The prediction in row `position` of a test item."""

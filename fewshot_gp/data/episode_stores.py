@@ -101,7 +101,7 @@ class FeatureStores(EpisodeStores):
             stage: encoder.images(split.paths, digest_files(split.paths, data.workers)).numpy()
             for stage, split in splits.items()
         }
-        self.inputs = FeatureFormat(self.arrays["test"].shape[1])
+        self.inputs = FeatureFormat(self.arrays["val"].shape[1])
         log.info(f"{self.encoder}: encoded {encoder.encoded:,} images, and took {encoder.reused:,} from the cache.")
 
     def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:

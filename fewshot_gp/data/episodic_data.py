@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from fewshot_gp.data.augmentation import Augmentation, AugmentationName
-from fewshot_gp.data.base import Batches, FewShotData
+from fewshot_gp.data.base import Answer, Batches, FewShotData
 from fewshot_gp.data.episode_stores import EpisodeStores, FeatureStores, ImageStores
 from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape
 from fewshot_gp.data.episodic_sets import EPISODIC_SETS
-from fewshot_gp.data.splits import STAGES
+from fewshot_gp.data.outliers import name_outliers, read_outlier_folder
+from fewshot_gp.data.splits import STAGES, Split
 from fewshot_gp.errors import FewShotError, choose, require_at_least
 from fewshot_gp.images import ImageFormat
+from fewshot_gp.seeding import generator
 
 # Rows × ways of the episodes that are solved at once. A CPU is fastest within its caches, a GPU on few launches.
 _EVALUATION_ENTRIES = {"cpu": 10_000, "cuda": 160_000}
+_OUTLIER_EPISODES = 600
 
 
 class TrainingBatch(NamedTuple):
@@ -41,10 +44,14 @@ class EvaluationBatch(NamedTuple):
     Attributes:
         rows: [B, rows].
         episodes: The episodes' numbers, [B].
+        stage: The split, or a set of outliers that replace the queries of test episodes.
+        outliers: Their rows in that set, [B, queries].
     """
 
     rows: Tensor
     episodes: Tensor
+    stage: str
+    outliers: Tensor | None
 
 
 class EpisodicData(FewShotData):
@@ -63,6 +70,7 @@ class EpisodicData(FewShotData):
         image_size: The network's input size in pixels. By default, the benchmark's: 84, or 28 for Omniglot.
         augmentation: Of training images. By default the recipe's: growing, or paper.
         rotated_classes: Whether each training class, turned by 90, 180 and 270 degrees, gives three more.
+        ood_paths: Outliers to tell from the test queries: folders, or names of data sets.
     """
 
     stores: EpisodeStores
@@ -81,6 +89,7 @@ class EpisodicData(FewShotData):
         image_size: int | None = None,
         augmentation: AugmentationName | None = None,
         rotated_classes: bool = False,
+        ood_paths: list[str] | None = None,
         root: str = "data",
         cache_dir: str | None = None,
         download: bool = True,
@@ -89,6 +98,7 @@ class EpisodicData(FewShotData):
     ) -> None:
         super().__init__(root, cache_dir, download, num_workers, seed)
         self.dataset = choose("data set for an episodic method", dataset, EPISODIC_SETS)
+        self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], EPISODIC_SETS.keys() - {"folder"})
         self.path = None if path is None else Path(path).expanduser()
         self.shape = EpisodeShape(ways, shots if isinstance(shots, int) else tuple(shots), queries)
         self.episodes_per_epoch = episodes_per_epoch
@@ -135,9 +145,31 @@ class EpisodicData(FewShotData):
             stage: EpisodeSampler(splits[stage], self.shape, self.seed, stage, copies.get(stage, 1))
             for stage in self.stages
         }
-        self.stores.fill({stage: splits[stage] for stage in self.stages}, self, device)
-        self._device = device
+        outliers = {stage: self._read_outliers(entry) for stage, entry in self.outliers.items()}
+        self.stores.fill({stage: splits[stage] for stage in self.stages} | outliers, self, device)
+        self._device, self._test = device, splits["test"]
         self._validation_rows = self.samplers["val"].rows(range(self.episodes["val"]))
+
+    def _read_outliers(self, entry: Path | str) -> Split:
+        if isinstance(entry, Path):
+            return read_outlier_folder(entry)
+        return EPISODIC_SETS[entry].load(self.root, self.download)["test"]
+
+    def task(self) -> dict[str, Any]:
+        return {
+            "dataset": self.dataset_name,
+            "title": self.dataset.title if self.path is None else self.path.name,
+            **asdict(self.shape),
+            "image_size": getattr(self.stores.inputs, "size", None),
+            "training_episodes": self.episodes_seen,
+            "test_episodes": self.episodes["test"],
+        }
+
+    def answer(self, item: int, position: int, predicted: int) -> Answer:
+        rows, split = self.samplers["test"].rows([item])[0], self._test
+        query, example = rows[sum(self.shape.support) + position], rows[self.shape.labels == predicted][0]
+        label, guess = (split.classes[split.labels[row]] for row in (query, example))
+        return Answer(split.paths[query], str(split.paths[query]), label, guess)
 
     def describe(self) -> str:
         return f"{self.dataset.title}, {self.shape}, {self.episodes['test']:,} test episodes"
@@ -160,16 +192,23 @@ class EpisodicData(FewShotData):
         return self.evaluation_batches("val")
 
     def test_dataloader(self) -> Batches:
-        return self.evaluation_batches("test")
+        """The test episodes, then the first of them again for each set of outliers."""
+        return sum(map(self.evaluation_batches, self.outliers), self.evaluation_batches("test"))
 
     def evaluation_batches(self, stage: str) -> Batches:
-        numbers = range(self.episodes[stage])
+        numbers = range(
+            min(self.episodes["test"], _OUTLIER_EPISODES) if stage in self.outliers else self.episodes[stage]
+        )
         size = max(1, _EVALUATION_ENTRIES[self._device.type] // (len(self.shape.labels) * self.shape.ways))
 
         def batch(number: int) -> EvaluationBatch:
             part = slice(number * size, (number + 1) * size)
-            rows = self._validation_rows[part] if stage == "val" else self.samplers[stage].rows(numbers[part])
-            return EvaluationBatch(torch.from_numpy(rows), torch.tensor(numbers[part]))
+            rows = self._validation_rows[part] if stage == "val" else self.samplers["test"].rows(numbers[part])
+            outliers = None
+            if stage in self.outliers:
+                count, streams = len(self.stores.arrays[stage]), (generator(self.seed, "ood", n) for n in numbers[part])
+                outliers = torch.from_numpy(np.stack([s.integers(count, size=self.shape.queries) for s in streams]))
+            return EvaluationBatch(torch.from_numpy(rows), torch.tensor(numbers[part]), stage, outliers)
 
         return Batches(math.ceil(len(numbers) / size), batch)
 
@@ -178,7 +217,7 @@ class EpisodicData(FewShotData):
         store = self.stores.arrays[stage]
         used = np.zeros(len(store), dtype=bool)
         for batch in self.evaluation_batches(stage):
-            used[batch.rows.numpy()] = True
+            used[(batch.rows if batch.outliers is None else batch.outliers).numpy()] = True
             if used.all():
                 break
         rows, size = np.flatnonzero(used), self.stores.evaluation_rows(self._device)

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS
-from fewshot_gp.data.base import Batches, FewShotData
+from fewshot_gp.data.base import Answer, Batches, FewShotData
 from fewshot_gp.data.feature_sources import FeatureSource, FileSource, ImageSource, Request
+from fewshot_gp.data.outliers import name_outliers
 from fewshot_gp.errors import FewShotError, choose, require_at_least
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.predictors.memory import ProblemSize
@@ -19,12 +20,13 @@ _TEST_ROWS = 1024
 
 
 class FeatureBatch(NamedTuple):
-    """M test images: their features, labels [M] and numbers [M], and the classes that are scored, if not all."""
+    """M images of a stage: their features, labels [M] and numbers [M], and the classes that are scored, if not all."""
 
     features: Features
     labels: Tensor
     items: Tensor
     scored: Tensor | None
+    stage: str
 
 
 class FeatureData(FewShotData):
@@ -43,6 +45,7 @@ class FeatureData(FewShotData):
         train_crops: Average each training image's features over this many random crops. 0 takes the centre.
         max_val_images: A larger validation set is subsampled, evenly over classes. 0 leaves it unused.
         batch_size: Images that go through an encoder at once.
+        ood_paths: Outliers to tell from the test images: folders, feature files, or names of data sets.
     """
 
     train: Examples
@@ -62,6 +65,7 @@ class FeatureData(FewShotData):
         train_crops: int = 0,
         max_val_images: int = 4096,
         batch_size: int = 16,
+        ood_paths: list[str] | None = None,
         root: str = "data",
         cache_dir: str | None = None,
         download: bool = True,
@@ -72,6 +76,7 @@ class FeatureData(FewShotData):
         require_at_least(1, "data", shots=1 if shots is None else shots, batch_size=batch_size)
         require_at_least(0, "data", train_crops=train_crops, max_val_images=max_val_images)
         self.shots, self.max_val_images = shots, max_val_images
+        self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], ADAPTATION_SETS)
         images = choose("data set for a method on frozen encoders", dataset, {**ADAPTATION_SETS, "features": None})
         self.source: FeatureSource
         if images is not None:
@@ -104,7 +109,7 @@ class FeatureData(FewShotData):
     def _load(self, device: torch.device) -> None:
         request = Request(self._fits, self.shots, self.max_val_images if self.wants_validation else 0, self.admit)
         stages = self.source.load(self, request, device)
-        self.test = stages["test"]
+        self.test, self._tested = stages["test"], {stage: stages[stage] for stage in ("test", *self.outliers)}
         if self._fits:
             self.train, self.validation = stages["train"], stages.get("val")
             self.admit(ProblemSize.of(self.train, self.validation))
@@ -116,17 +121,33 @@ class FeatureData(FewShotData):
             parts.insert(2, rows if self.shots is None else f"{self.shots}-shot")
         return ", ".join(parts)
 
+    def task(self) -> dict[str, Any]:
+        return {
+            "dataset": self.dataset_name,
+            "title": self.source.title,
+            "shots": self.shots if self._fits else None,
+            "encoders": sorted(encoder.name for encoder in self.source.encoders),
+            "synthetic": self._fits and self.train.synthetic is not None,
+        }
+
+    def answer(self, item: int, position: int, predicted: int) -> Answer:
+        image, classes = self.source.test_images[item] if self.source.test_images else None, self.source.classes
+        return Answer(image, str(image or f"test row {item}"), classes[self.test.labels[item]], classes[predicted])
+
     def train_dataloader(self) -> Batches:
         """One item a tuning step. Every step uses the whole training set, which the method holds."""
         return Batches(self.tuning_steps, torch.tensor)
 
     def test_dataloader(self) -> Batches:
-        numbers = torch.arange(len(self.test.labels))
+        """The test images, then each set of outliers."""
+        return sum(map(self._batches, self.outliers), self._batches("test"))
+
+    def _batches(self, stage: str) -> Batches:
+        examples, scored = self._tested[stage], self.source.scored.get(stage)
+        numbers = torch.arange(len(examples.labels))
 
         def batch(number: int) -> FeatureBatch:
             rows = slice(number * _TEST_ROWS, (number + 1) * _TEST_ROWS)
-            return FeatureBatch(
-                self.test.features.select(rows), self.test.labels[rows], numbers[rows], self.source.scored
-            )
+            return FeatureBatch(examples.features.select(rows), examples.labels[rows], numbers[rows], scored, stage)
 
         return Batches(math.ceil(len(numbers) / _TEST_ROWS), batch)

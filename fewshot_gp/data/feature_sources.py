@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fewshot_gp.data import prompts
-from fewshot_gp.data.adaptation_sets import AdaptationSet
+from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS, AdaptationSet
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.encoding import CachedEncoder, digest_files
-from fewshot_gp.data.feature_file import read_feature_file
+from fewshot_gp.data.feature_file import read_feature_file, read_outlier_file
+from fewshot_gp.data.outliers import UNKNOWN, read_outlier_folder, relabel
 from fewshot_gp.data.splits import Split, k_shot_rows, require_files
 from fewshot_gp.data.synthetic import paper_count, read_synthetic
 from fewshot_gp.download import ensure_present
@@ -56,7 +57,8 @@ class FeatureSource(ABC):
     """The attributes describe the rows, once they are loaded.
 
     Attributes:
-        scored: The classes that the test set is scored over, if not all.
+        scored: The classes that a stage is scored over, for each stage that is not scored over all.
+        test_images: The test rows' files, if they have any.
     """
 
     title: str
@@ -64,12 +66,13 @@ class FeatureSource(ABC):
     encoders: list[EncoderRecord]
     prior_encoder: int | None = None
     text_embeddings: Tensor | None = None
-    scored: Tensor | None = None
+    scored: Mapping[str, Tensor] = {}
+    test_images: Sequence[Path] = ()
     departs_from_paper_prompts: bool = False
 
     @abstractmethod
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
-        """`test` and, if there are such rows and they are wanted, `train` and `val`."""
+        """`test`, each of `data.outliers` and, if there are such rows and they are wanted, `train` and `val`."""
 
 
 @dataclass
@@ -80,14 +83,18 @@ class FileSource(FeatureSource):
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         stages, self.classes, names = read_feature_file(self.path, self.encoder_names)
         self.title, self.encoders = self.path.name, [EncoderRecord(name, None) for name in names]
+        outliers = {
+            stage: read_outlier_file(entry, names, self.classes, stages["test"].features)
+            for stage, entry in data.outliers.items()
+        }
         if not request.training:
-            return {"test": stages["test"]}
+            return {"test": stages["test"]} | outliers
         shots = k_shot_rows(stages["train"].labels.tolist(), self.classes, request.shots, data.seed)
         stages["train"] = stages["train"].select(torch.tensor(shots))
         validation = stages.pop("val", None)
         if validation is not None and (rows := request.validation_subset(validation.labels.tolist(), data.seed)):
             stages["val"] = validation.select(torch.tensor(rows))
-        return stages
+        return stages | outliers
 
 
 @dataclass
@@ -133,18 +140,32 @@ class ImageSource(FeatureSource):
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         splits = self._choose_images(data, request)
         self.classes = list(splits["train"].classes)
-        if self.dataset.shifted is not None:
-            self.scored = torch.tensor(sorted(set(splits["test"].labels)))
-        rows = len(splits["train"]) + len(splits.get("synthetic", ()))
-        request.admit(ProblemSize(rows, len(splits["val"]), len(self.classes), [0] * len(self.encoder_names)))
+        self.test_images = splits["test"].paths
+        sets = {stage: ADAPTATION_SETS[entry] for stage, entry in data.outliers.items() if isinstance(entry, str)}
+        self.scored = {
+            stage: torch.tensor(sorted(set(splits[stage].labels)))
+            for stage, dataset in {"test": self.dataset, **sets}.items()
+            if dataset.shifted is not None and UNKNOWN not in splits[stage].labels
+        }
+        count = len(splits["train"]) + len(splits.get("synthetic", ()))
+        request.admit(ProblemSize(count, len(splits["val"]), len(self.classes), [0] * len(self.encoder_names)))
         stages = self._encode({stage: split for stage, split in splits.items() if len(split)}, data, device)
         if (extra := stages.pop("synthetic", None)) is not None:
             extra = extra._replace(synthetic=torch.ones_like(extra.labels, dtype=torch.bool))
             stages["train"] = concatenate(stages["train"], extra)
+        for stage in data.outliers.keys() - splits.keys():
+            like = Features(stages["test"].features.encoded)
+            rows = read_outlier_file(data.outliers[stage], self.encoder_names, self.classes, like)
+            stages[stage] = rows._replace(features=self._with_prior([x.float() for x in rows.features.encoded]))
         return stages
 
     def _choose_images(self, data: FewShotData, request: Request) -> dict[str, Split]:
         splits = self.dataset.load(data.root, data.download)
+        for stage, entry in data.outliers.items():
+            if isinstance(entry, str):
+                splits[stage] = relabel(ADAPTATION_SETS[entry].load(data.root, data.download)["test"], splits["train"])
+            elif entry.suffix != ".npz":
+                splits[stage] = relabel(read_outlier_folder(entry), splits["train"])
         # ImageNet's million are listed from its folders. For the others, any seed should find its images.
         require_files([path for split in splits.values() if not split.listed_from_disk for path in split.paths])
         splits["train"] = (

@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 import numpy as np
 
-from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.errors import DEPARTURE, FewShotError, listing
 from fewshot_gp.images import ImageRef
 from fewshot_gp.seeding import generator
 
@@ -120,5 +120,6 @@ def warn_if_partial(title: str, found: tuple[int, int], published: tuple[int, in
         log.warning(
             f"This copy of {title} is partial or altered: it has {found[0]:,} classes and {found[1]:,} images, where "
             f"the benchmark has {published[0]:,} and {published[1]:,}. "
-            "Its figures are not comparable with published ones."
+            "Its figures are not comparable with published ones.",
+            extra=DEPARTURE,
         )

@@ -1,1 +1,1 @@
-"""Metrics, and the callback that feeds them every method's predictions."""
+"""Metrics, the callbacks that feed them every method's predictions, and plots."""

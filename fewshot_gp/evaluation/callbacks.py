@@ -1,16 +1,38 @@
-"""Turning test predictions into the figures of `metrics.json`."""
+"""Turning test predictions into the figures of `metrics.json`, and the curves of `curves.json`."""
 
 import logging
+import math
+import warnings
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 from torch import Tensor
+from torchmetrics import Metric
 
-from fewshot_gp.evaluation.metrics import Accuracy, EpisodeSpread, ExpectedCalibrationError, NegativeLogLikelihood
-from fewshot_gp.predictors.base import Prediction
+from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.evaluation.calibration_metrics import (
+    ExpectedCalibrationError,
+    MaximumCalibrationError,
+    Reliability,
+    ThresholdedAdaptiveCalibrationError,
+)
+from fewshot_gp.evaluation.decision_metrics import ConfidentMistakes, Histogram, Share
+from fewshot_gp.evaluation.metrics import Accuracy, BrierScore, EpisodeSpread, NegativeLogLikelihood
+from fewshot_gp.evaluation.ranking_metrics import RiskCoverage, Separation
+from fewshot_gp.predictors.base import Prediction, Predictor
 
 log = logging.getLogger(__name__)
+
+_CALIBRATION: dict[str, type[Metric]] = {
+    "ece": ExpectedCalibrationError,
+    "mce": MaximumCalibrationError,
+    "tace": ThresholdedAdaptiveCalibrationError,
+    "brier": BrierScore,
+    "reliability": Reliability,
+}
+_MISTAKES = 100  # Episodes repeat images, so more than are shown.
 
 
 class Outcome(NamedTuple):
@@ -18,71 +40,164 @@ class Outcome(NamedTuple):
 
     Attributes:
         prediction: M rows.
-        labels: [M].
+        labels: [M]. An outlier's is negative, unless the model has its class.
         zero_shot: The prior's own scores, [M, C], if there is one.
         episodic: Whether `prediction.item` numbers episodes.
+        stage: `test`, or the name of a set of outliers.
     """
 
     prediction: Prediction
     labels: Tensor
     zero_shot: Tensor | None = None
     episodic: bool = False
+    stage: str = "test"
 
     def among(self, classes: Tensor) -> "Outcome":
         """As if only the sorted `classes` [K] existed. They must include every label."""
         scores, raw, probabilities = (part[:, classes] for part in self.prediction[:3])
         probabilities = probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny)
         probabilities = probabilities / probabilities.sum(-1, keepdim=True)
-        prediction = self.prediction._replace(scores=scores, raw_probabilities=raw, probabilities=probabilities)
-        zero_shot = None if self.zero_shot is None else self.zero_shot[:, classes]
-        return Outcome(prediction, torch.searchsorted(classes, self.labels), zero_shot, self.episodic)
+        return self._replace(
+            prediction=self.prediction._replace(scores=scores, raw_probabilities=raw, probabilities=probabilities),
+            labels=torch.searchsorted(classes, self.labels),
+            zero_shot=None if self.zero_shot is None else self.zero_shot[:, classes],
+        )
 
 
-class Scoreboard(Callback):
-    """Measures the test set, logs the figures under `test/`, and keeps them in `results`."""
+class _Board(Callback, ABC):
+    """Feeds a test's outcomes to metrics. The module must have a `tested` predictor.
 
-    def __init__(self) -> None:
+    Attributes:
+        results: The single figures, which are also logged under `test/`. One that no row gave is left out.
+        curves: The others, as lists.
+    """
+
+    predictor: Predictor
+
+    def __init__(self, policy: Policy | None = None, prefix: str = "") -> None:
+        self.policy, self.prefix = policy or Policy(), prefix
         self.results: dict[str, float] = {}
+        self.curves: dict[str, list[Any]] = {}
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = {
-            "accuracy": Accuracy(),
-            "spread": EpisodeSpread(),
-            "ece": ExpectedCalibrationError(),
-            "ece_raw": ExpectedCalibrationError(),
-            "nll": NegativeLogLikelihood(),
-            "zero_shot_accuracy": Accuracy(),
-        }
-        self.metrics: dict[str, Any] = {name: metric.to(pl_module.device) for name, metric in metrics.items()}
+    @abstractmethod
+    def build_metrics(self) -> dict[str, Metric]:
+        """By name. For a metric that computes a dict, `{}` in the name stands for each of its keys."""
 
-    def on_test_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        prediction, labels, zero_shot, episodic = outputs["outcome"]
-        for name in ("accuracy", "ece", "nll"):
-            self.metrics[name].update(prediction.probabilities, labels)
-        self.metrics["ece_raw"].update(prediction.raw_probabilities, labels)
-        if episodic:
-            self.metrics["spread"].update(prediction.probabilities, labels, prediction.item)
-        if zero_shot is not None:
-            self.metrics["zero_shot_accuracy"].update(zero_shot, labels)
+    @abstractmethod
+    def record(self, outcome: Outcome) -> None: ...
 
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def spreads(self, prediction: Prediction) -> dict[str, Tensor]:
+        """What histograms show: the confidence and, if there is one, the variance's held-out rank. Each is [M]."""
+        reference = self.predictor.held_out.variance
+        ranks = {} if reference is None else {"uncertainty": reference.rank(prediction.uncertainty)}
+        return {"confidence": prediction.probabilities.amax(1), **ranks}
+
+    def spread_names(self) -> list[str]:
+        return ["confidence"] + ["uncertainty"] * (self.predictor.held_out.variance is not None)
+
+    def abstains(self, prediction: Prediction) -> Tensor:
+        rate = self.policy.abstain_rate
+        return self.predictor.held_out.abstains(prediction.probabilities, prediction.uncertainty, rate)
+
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.predictor = pl_module.tested
+        self.metrics: dict[str, Any] = {name: x.to(pl_module.device) for name, x in self.build_metrics().items()}
+
+    def on_test_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self.record(outputs["outcome"])
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         values: dict[str, Tensor] = {}
-        for name, metric in self.metrics.items():
-            if metric.update_called:
+        with warnings.catch_warnings():  # Every process must compute every metric, even one that it gave no row.
+            warnings.filterwarnings("ignore", "The ``compute`` method of metric")
+            for name, metric in self.metrics.items():
                 value = metric.compute()
-                values.update(value if isinstance(value, dict) else {name: value})
-        self.results = {name: float(value) for name, value in values.items()}
+                values |= {name.format(k): x for k, x in value.items()} if isinstance(value, dict) else {name: value}
+        values = {self.prefix + name: value for name, value in values.items()}
+        self.curves = {name: value.tolist() for name, value in values.items() if value.ndim}
+        self.results = {name: float(x) for name, x in values.items() if not x.ndim and not math.isnan(x)}
+        del self.metrics
+        for logger in trainer.loggers:
+            logger.log_metrics({f"test/{name}": value for name, value in self.results.items()}, trainer.global_step)
+
+
+class Scoreboard(_Board):
+    """Measures the test set."""
+
+    def build_metrics(self) -> dict[str, Metric]:
+        self.predictor.held_out.warn_unless_it_supports(self.policy.coverage)
+        return {
+            "accuracy": Accuracy(),
+            "accuracy_{}": EpisodeSpread(),
+            "zero_shot_accuracy": Accuracy(),
+            "nll": NegativeLogLikelihood(),
+            **{name + kind: metric() for kind in ("", "_raw") for name, metric in _CALIBRATION.items()},
+            "{}": RiskCoverage(),
+            **{name: Share() for name in ("set_coverage", "set_size", "abstained", "accuracy_answered")},
+            **{f"{name}_{kind}": Histogram() for name in self.spread_names() for kind in ("right", "wrong")},
+            "mistakes": ConfidentMistakes(_MISTAKES),
+        }
+
+    def record(self, outcome: Outcome) -> None:
+        if outcome.stage != "test":
+            return
+        prediction, labels, metrics = outcome.prediction, outcome.labels, self.metrics
+        probabilities = prediction.probabilities
+        for name in ("accuracy", "nll", "{}", *_CALIBRATION):
+            metrics[name].update(probabilities, labels)
+        for name in _CALIBRATION:
+            metrics[f"{name}_raw"].update(prediction.raw_probabilities, labels)
+        if outcome.episodic:
+            metrics["accuracy_{}"].update(probabilities, labels, prediction.item)
+        if outcome.zero_shot is not None:
+            metrics["zero_shot_accuracy"].update(outcome.zero_shot, labels)
+        metrics["mistakes"].update(probabilities, labels, prediction.item)
+
+        right, abstains = probabilities.argmax(1) == labels, self.abstains(prediction)
+        sets = self.predictor.held_out.sets(probabilities, self.policy.coverage)
+        metrics["set_coverage"].update(sets.gather(1, labels[:, None])[:, 0])
+        metrics["set_size"].update(sets.sum(1))
+        metrics["abstained"].update(abstains)
+        metrics["accuracy_answered"].update(right[~abstains])
+        for name, values in self.spreads(prediction).items():
+            metrics[f"{name}_right"].update(values[right])
+            metrics[f"{name}_wrong"].update(values[~right])
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        super().on_test_epoch_end(trainer, pl_module)
         if self.results["accuracy"] < (prior := self.results.get("zero_shot_accuracy", 0)):
             log.warning(
                 f"The model ended below its prior: {self.results['accuracy']:.2%}, where the zero-shot classifier "
                 f"alone has {prior:.2%}. Check the training labels, or add images."
             )
-        pl_module.log_dict({f"test/{name}": value for name, value in self.results.items()})
+
+
+class OutlierBoard(_Board):
+    """Measures how one set of outliers stands out from the test set. Its names start with `stage` and a slash."""
+
+    def __init__(self, stage: str, policy: Policy | None = None) -> None:
+        super().__init__(policy, prefix=f"{stage}/")
+        self.stage = stage
+
+    def build_metrics(self) -> dict[str, Metric]:
+        scores = ["variance"] * self.predictor.has_variance + ["confidence"]
+        return {
+            **{f"{{}}_{name}": Separation() for name in scores},
+            **{name: Share() for name in ("abstained", "matched", "accuracy")},
+            **{name: Histogram() for name in self.spread_names()},
+        }
+
+    def record(self, outcome: Outcome) -> None:
+        if outcome.stage not in ("test", self.stage):
+            return
+        prediction, labels, metrics = outcome.prediction, outcome.labels, self.metrics
+        outliers = outcome.stage == self.stage
+        metrics["{}_confidence"].update(-prediction.probabilities.amax(1), outliers)
+        if self.predictor.has_variance:
+            metrics["{}_variance"].update(prediction.uncertainty, outliers)
+        if outliers:
+            metrics["abstained"].update(self.abstains(prediction))
+            metrics["matched"].update(labels >= 0)
+            metrics["accuracy"].update((prediction.probabilities.argmax(1) == labels)[labels >= 0])
+            for name, values in self.spreads(prediction).items():
+                metrics[name].update(values)

@@ -1,10 +1,11 @@
-"""torchmetrics `Metric`s that keep sums and counts, so batching cannot change a result.
+"""torchmetrics `Metric`s of accuracy and proper scores. Neither batching nor the number of processes changes a result.
 
 Each takes probabilities [M, C] and labels [M], and refuses non-finite values.
 """
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -12,13 +13,48 @@ from torchmetrics.utilities import dim_zero_cat
 
 from fewshot_gp.errors import FewShotError
 
+ROWS_AT_ONCE = 2048
 _BATCHES = 5
 
 
-def _checked(probabilities: Tensor) -> Tensor:
-    if not probabilities.isfinite().all():
+def checked(values: Tensor) -> Tensor:
+    """`values`, unless one is not finite."""
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
         raise FewShotError("The model predicted values that are not finite, so no metric can be computed.")
-    return probabilities.double()
+    return values
+
+
+class Collecting(Metric):
+    """Keeps a few float64 numbers of every row."""
+
+    full_state_update = False
+    table: list[Tensor]
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.add_state("table", [], dist_reduce_fx="cat")
+        self._none = torch.empty(0, columns, dtype=torch.float64)
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self.table.append(self._none.to(self.device))  # A process that gets no rows must still send this shape.
+
+    def collect(self, *columns: Tensor) -> None:
+        self.table.append(torch.stack([checked(column).double() for column in columns], 1))
+
+    def columns(self) -> tuple[Tensor, ...]:
+        return dim_zero_cat(self.table).cpu().unbind(1)
+
+
+def running_sums(keys: Tensor, values: Tensor, counts: Tensor) -> Tensor:
+    """The sum of `values` [N] over the first `counts` [K] rows, for sorted `keys` [N].
+
+    Rows with equal keys share their values evenly, so the order among them cannot matter.
+    """
+    ends = keys.unique_consecutive(return_counts=True)[1].cumsum(0)
+    sums = values.cumsum(0, dtype=torch.float64)[ends - 1]
+    return torch.from_numpy(np.interp(counts, np.r_[0, ends], np.r_[0, sums]))
 
 
 class _RowMean(Metric):
@@ -37,7 +73,8 @@ class _RowMean(Metric):
         raise NotImplementedError
 
     def update(self, probabilities: Tensor, labels: Tensor) -> None:
-        self.total += self.per_row(_checked(probabilities), labels).sum()
+        for part, own in zip(checked(probabilities).split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
+            self.total += self.per_row(part.double(), own).sum()
         self.rows += len(labels)
 
     def compute(self) -> Tensor:
@@ -58,60 +95,34 @@ class NegativeLogLikelihood(_RowMean):
         return -probabilities.gather(1, labels[:, None]).clamp_min(torch.finfo(torch.float64).tiny).log()
 
 
-class ExpectedCalibrationError(Metric):
-    """`Σ_b (n_b / n) |accuracy_b − confidence_b|` over equal-width bins `(b/B, (b+1)/B]` of the largest probability.
+class BrierScore(_RowMean):
+    """The mean of `Σ_c (p_c − y_c)²` for one-hot `y`: from 0 to 2."""
 
-    torchmetrics' own gives a confidence of 1 a bin to itself, and applies a softmax if a value exceeds 1 by rounding.
-    """
-
-    full_state_update = False
-    gaps: Tensor
-    rows: Tensor
-
-    def __init__(self, bins: int = 15) -> None:
-        super().__init__()
-        self.add_state("gaps", torch.zeros(bins, dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
-
-    def update(self, probabilities: Tensor, labels: Tensor) -> None:
-        confidence, predicted = _checked(probabilities).max(-1)
-        bins = len(self.gaps)
-        which = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-        self.gaps += (confidence - (predicted == labels).double()) @ torch.nn.functional.one_hot(which, bins).double()
-        self.rows += len(labels)
-
-    def compute(self) -> Tensor:
-        return self.gaps.abs().sum() / self.rows
+    def per_row(self, probabilities: Tensor, labels: Tensor) -> Tensor:
+        return probabilities.square().sum(1) - 2 * probabilities.gather(1, labels[:, None])[:, 0] + 1
 
 
-class EpisodeSpread(Metric):
+class EpisodeSpread(Collecting):
     """How accuracy varies over episodes. An episode's rows must arrive in one update.
 
-    `accuracy_ci95` is `1.96 · sd / √episodes`, and needs two episodes. `accuracy_batch_std` is the population
+    `ci95` is `1.96 · sd / √episodes`, and needs two episodes. `batch_std` is the population
     standard deviation of the accuracies of 5 consecutive batches of episodes, and needs five.
     """
 
-    full_state_update = False
-    episodes: list[Tensor]
-    accuracies: list[Tensor]
-
     def __init__(self) -> None:
-        super().__init__()
-        self.add_state("episodes", [], dist_reduce_fx="cat")
-        self.add_state("accuracies", [], dist_reduce_fx="cat")
+        super().__init__(columns=2)
 
     def update(self, probabilities: Tensor, labels: Tensor, episodes: Tensor) -> None:
         numbers, position, counts = episodes.unique(return_inverse=True, return_counts=True)
-        right = _checked(probabilities).argmax(-1) == labels
-        self.episodes.append(numbers)
-        self.accuracies.append(torch.bincount(position[right], minlength=len(numbers)).double() / counts)
+        right = checked(probabilities).argmax(-1) == labels
+        self.collect(numbers, torch.bincount(position[right], minlength=len(numbers)).double() / counts)
 
     def compute(self) -> dict[str, Tensor]:
-        accuracies = dim_zero_cat(self.accuracies)[dim_zero_cat(self.episodes).argsort()]
-        spread = {}
+        episodes, accuracies = self.columns()
+        accuracies, spread = accuracies[episodes.argsort()], {}
         if len(accuracies) > 1:
-            spread["accuracy_ci95"] = 1.96 * accuracies.std() / math.sqrt(len(accuracies))
+            spread["ci95"] = 1.96 * accuracies.std() / math.sqrt(len(accuracies))
         if len(accuracies) >= _BATCHES:
             means = torch.stack([batch.mean() for batch in accuracies.tensor_split(_BATCHES)])
-            spread["accuracy_batch_std"] = means.std(correction=0)
+            spread["batch_std"] = means.std(correction=0)
         return spread

@@ -38,9 +38,13 @@ class ExactPosterior(NamedTuple):
         covariance = torch.addmm(prior_covariance.double(), half.mT, half, alpha=-1)
         return (covariance + covariance.mT) / 2
 
-    def leave_one_out(self, targets: Tensor) -> Tensor:
-        """Each training row's posterior mean given the others, `Y − A⁻¹R / diag(A⁻¹)`, from `Y` [N, C] to [N, C]."""
-        return targets - self.weights / torch.cholesky_inverse(self.factor).diagonal()[:, None]
+    def leave_one_out(self, targets: Tensor, noise: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Each training row's posterior given the others, from `Y` [N, C] and `σ²`.
+
+        The mean `Y − A⁻¹R / diag(A⁻¹)` is [N, C], and the variance `1 / diag(A⁻¹) − σ²` is float64 [N].
+        """
+        precision = torch.cholesky_inverse(self.factor).diagonal()
+        return targets - self.weights / precision[:, None], (1 / precision.double() - noise).clamp_min(0)
 
     def log_marginal_likelihood(self, residuals: Tensor) -> Tensor:
         """`−½ [tr(Rᵀ A⁻¹ R) + C log|A| + N C log 2π]`, for the residuals [N, C] that were conditioned on."""

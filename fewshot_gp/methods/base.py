@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor
 
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.errors import FewShotError
+from fewshot_gp.predictors.base import Predictor
 from fewshot_gp.predictors.saved import SavedModel
 
 CHECKPOINT_VERSION = 1
@@ -51,6 +53,15 @@ class Method(LightningModule, ABC):
     @abstractmethod
     def adopt(self, model: SavedModel) -> None:
         """Use `model` in `test`."""
+
+    @property
+    @abstractmethod
+    def tested(self) -> Predictor:
+        """What `test` runs."""
+
+    def kernel_matrices(self) -> list[tuple[str, Tensor]]:
+        """After `test`: each named term of the kernel among a few test images, sorted by class, [M, M]."""
+        return []
 
     def prepare_data(self) -> None:
         """With `setup`, takes a run's first steps for those who call `Trainer.fit` themselves."""

@@ -101,6 +101,12 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
             group["params"] = [parameter for parameter in group["params"] if parameter not in set(own)]
         return [*groups, {"params": own, "lr": self.settings.kernel_lr}]
 
+    @torch.no_grad()
+    def kernel_matrices(self) -> list[tuple[str, Tensor]]:
+        features = self.first_test_episode()
+        gp = self.tested.to(features.device)
+        return [(self.backbone, gp.scale * gp.base.gram(features))]
+
     def loss(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
         objective = self._predictive if self.settings.objective == "pl" else self._marginal
         return -objective(tasks, query_labels).mean()

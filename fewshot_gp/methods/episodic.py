@@ -10,10 +10,13 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
+from fewshot_gp.calibration.decisions import HeldOut
 from fewshot_gp.calibration.fitting import fit_temperature
+from fewshot_gp.calibration.links import log_softmax_link
 from fewshot_gp.data.augmentation import AugmentationName
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, TrainingBatch
+from fewshot_gp.data.outliers import UNKNOWN
 from fewshot_gp.encoders.backbones import Head, InputFormat, frozen_encoder, is_pretrained, is_timm
 from fewshot_gp.errors import listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
@@ -163,7 +166,9 @@ class EpisodicMethod(Method, Generic[P]):
         self._features = self._embed("val", self.trainer)
 
     def validation_step(self, batch: EvaluationBatch, batch_index: int) -> None:
-        self.val_accuracy.update(*self._scores(self._features, batch))
+        tasks, labels = self.data.shape.split(self._features[batch.rows])
+        with torch.autocast(self.device.type, enabled=False):
+            self.val_accuracy.update(self.tested.scores(tasks).flatten(0, 1), labels.flatten())
         self.log("val/accuracy", self.val_accuracy, prog_bar=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -174,9 +179,13 @@ class EpisodicMethod(Method, Generic[P]):
     def calibrated_model(self, trainer: Trainer) -> SavedModel:
         self.to(trainer.strategy.root_device).eval()
         features, shape = self._embed("val", trainer), self.data.shape
-        scores, labels = zip(*(self._scores(features, batch) for batch in self.data.val_dataloader()), strict=True)
-        temperature = fit_temperature(torch.cat(scores), torch.cat(labels))
+        outcomes = [self._outcome(features, batch) for batch in self.data.val_dataloader()]
+        rows = ((x.prediction.scores, x.prediction.uncertainty, x.labels) for x in outcomes)
+        scores, variance, labels = map(torch.cat, zip(*rows, strict=True))
+        temperature = fit_temperature(scores, labels)
         self.tested.calibration = Calibration(temperature, shape.ways, shape.shots)
+        probabilities = log_softmax_link(scores.double(), temperature).exp()
+        self.tested.held_out = HeldOut.of(probabilities, labels, variance if self.tested.has_variance else None)
         return SavedModel(self.name, self.tested, encoders=list(self.data.stores.encoders))
 
     def adopt(self, model: SavedModel) -> None:
@@ -184,10 +193,14 @@ class EpisodicMethod(Method, Generic[P]):
 
     def on_test_start(self) -> None:
         self._features = self._embed("test", self.trainer)
+        self._outliers = {stage: self._embed(stage, self.trainer) for stage in self.data.outliers}
 
     def test_step(self, batch: EvaluationBatch, batch_index: int) -> dict[str, Outcome]:
-        tasks, labels = self.data.shape.split(self._features[batch.rows])
-        return {"outcome": Outcome(self.tested.predict(tasks, batch.episodes), labels.flatten(), episodic=True)}
+        return {"outcome": self._outcome(self._features, batch)}
+
+    def first_test_episode(self) -> Tensor:
+        """After `test`: its features, sorted by class, [rows, D]."""
+        return self._features[self.data.samplers["test"].rows([0])[0][self.data.shape.labels.argsort(kind="stable")]]
 
     @torch.no_grad()
     def _embed(self, stage: str, trainer: Trainer) -> Tensor:
@@ -201,11 +214,12 @@ class EpisodicMethod(Method, Generic[P]):
             table[rows] = features
         return table
 
-    def _scores(self, features: Tensor, batch: EvaluationBatch) -> tuple[Tensor, Tensor]:
-        """The queries' scores [B · M, C] and labels [B · M]."""
+    def _outcome(self, features: Tensor, batch: EvaluationBatch) -> Outcome:
         tasks, labels = self.data.shape.split(features[batch.rows])
-        with torch.autocast(self.device.type, enabled=False):
-            return self.tested.scores(tasks).flatten(0, 1), labels.flatten()
+        if batch.outliers is not None:
+            tasks = tasks._replace(query=self._outliers[batch.stage][batch.outliers])
+            labels = torch.full_like(batch.outliers, UNKNOWN)
+        return Outcome(self.tested.predict(tasks, batch.episodes), labels.flatten(), episodic=True, stage=batch.stage)
 
     def _require_finite(self) -> None:
         self._losses.flush()

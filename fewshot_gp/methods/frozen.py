@@ -113,9 +113,14 @@ class FrozenFeatureMethod(Method):
     def adopt(self, model: SavedModel) -> None:
         self.predictor = cast(FeaturePredictor, model.predictor)
 
+    @property
+    def tested(self) -> FeaturePredictor:
+        return self.predictor
+
     def test_step(self, batch: FeatureBatch, batch_index: int) -> dict[str, Outcome]:
         with torch.autocast(self.device.type, enabled=False):
-            outcome = Outcome(self.predictor.predict(batch.features, batch.items), batch.labels, batch.features.prior)
+            prediction = self.predictor.predict(batch.features, batch.items)
+        outcome = Outcome(prediction, batch.labels, batch.features.prior, stage=batch.stage)
         return {"outcome": outcome if batch.scored is None else outcome.among(batch.scored)}
 
 

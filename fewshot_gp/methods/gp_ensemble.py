@@ -1,18 +1,25 @@
 """The GP ensemble: Miao et al., "Bayesian Exploration of Pre-trained Models for Low-shot Image Classification"."""
 
 import logging
+from typing import cast
 
+import torch
 from pytorch_lightning import Trainer
+from torch import Tensor
 
 from fewshot_gp.data.base import FewShotData
+from fewshot_gp.errors import DEPARTURE
 from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
+from fewshot_gp.predictors.exact_gp import ExactGPPredictor
 from fewshot_gp.predictors.memory import ProblemSize
 from fewshot_gp.predictors.recipes import Recipe, RecipeName
 from fewshot_gp.predictors.tuner import Tuner
 
 log = logging.getLogger(__name__)
+
+_SHOWN = 10  # Classes, and images of each.
 
 
 class GPEnsemble(FrozenFeatureMethod):
@@ -55,4 +62,13 @@ class GPEnsemble(FrozenFeatureMethod):
     def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
         super().connect(data, trainer)
         if self.recipe.recipe == "paper" and self.data.source.departs_from_paper_prompts:
-            log.warning("The prompts are not the paper's sentences, so the figures are not comparable with its own.")
+            log.warning(
+                "The prompts are not the paper's sentences, so the figures are not comparable with its own.",
+                extra=DEPARTURE,
+            )
+
+    def kernel_matrices(self) -> list[tuple[str, Tensor]]:
+        labels = self.data.test.labels
+        shown = torch.cat([(labels == label).nonzero()[:_SHOWN, 0] for label in labels.unique()[:_SHOWN]])
+        parts = cast(ExactGPPredictor, self.predictor).kernel_matrices(self.data.test.features.select(shown))
+        return [(encoder.name, part) for encoder, part in zip(self.data.source.encoders, parts, strict=True)]

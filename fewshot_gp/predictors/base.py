@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from fewshot_gp.calibration.decisions import HeldOut
 from fewshot_gp.gp.examples import Features
 
 
@@ -31,6 +32,12 @@ class Predictor(ABC):
 
     kind: ClassVar[str]
     """The name in saved models. It never changes."""
+
+    has_variance: ClassVar[bool] = False
+    """Whether its `uncertainty` is a posterior variance."""
+
+    held_out = HeldOut()
+    """What its thresholds for abstaining and for sets come from. Whoever calibrates it sets this."""
 
     @abstractmethod
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -23,6 +23,7 @@ class CDKTPredictor(EpisodicPredictor):
     """
 
     kind = "cdkt"
+    has_variance = True
 
     def __init__(
         self,

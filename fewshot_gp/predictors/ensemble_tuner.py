@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from fewshot_gp.calibration.decisions import HeldOut, Sample
 from fewshot_gp.gp.ensemble.folds import confidence_gain, make_folds
-from fewshot_gp.gp.ensemble.model import structure_weights
-from fewshot_gp.gp.ensemble.objective import SCALARS, HeldOutLoss, decode
-from fewshot_gp.gp.ensemble.one_shot import one_shot_rule
+from fewshot_gp.gp.ensemble.model import Hyperparameters, structure_weights
+from fewshot_gp.gp.ensemble.objective import SCALARS, HeldOutLoss, Link, decode
+from fewshot_gp.gp.ensemble.one_shot import one_shot_rule, unseen_variances
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
 from fewshot_gp.predictors.tuner import Tuner
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 2e-5
 # Large enough for tuning to bring back an encoder that looks like noise, but is not.
 _SMALLEST_START_WEIGHT = 0.05
+# A threshold lies in a tail, and so needs more held-out rows than tuning does.
+_THRESHOLD_ROWS = 1600
 
 
 class EnsembleTuner(Tuner):
@@ -67,12 +70,30 @@ class EnsembleTuner(Tuner):
 
     def predictor(self) -> GPEnsemblePredictor:
         hyper, link = decode(self.point.detach().to(self.train_set.labels.device), self.weights)
+        if not self.tunes:
+            return self._at_one_shot(hyper)
+        held_out = self._held_out(hyper, link)
         self.losses = []  # Their cosines are larger than the final kernel.
-        if self.tunes:
-            power = float(link.power) * confidence_gain(self.train_set)
-            return GPEnsemblePredictor(self.train_set, hyper, {"power": power, "width": float(link.width)})
+        power = float(link.power) * confidence_gain(self.train_set)
+        model = GPEnsemblePredictor(self.train_set, hyper, {"power": power, "width": float(link.width)})
+        model.held_out = held_out
+        return model
+
+    def _held_out(self, hyper: Hyperparameters, link: Link) -> HeldOut:
+        parts = []
+        for fold in make_folds(self.train_set, _THRESHOLD_ROWS):
+            same = (loss for loss in self.losses if all(map(torch.equal, loss.fold[:2], fold[:2])))
+            loss = next(same, None) or HeldOutLoss(self.train_set, fold)
+            probabilities, variances = loss.predict(hyper, link)
+            parts.append((probabilities, loss.labels, variances, fold.weights))
+        return HeldOut.of(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _at_one_shot(self, start: Hyperparameters) -> GPEnsemblePredictor:
         log.warning(
             "With one image a class, none can be held out. Probabilities are calibrated by the one-shot rule, "
             "from the scores of held-out classes, and are less reliable than with two or more."
         )
-        return GPEnsemblePredictor(self.train_set, *one_shot_rule(self.train_set, hyper))
+        model = GPEnsemblePredictor(self.train_set, *one_shot_rule(self.train_set, start))
+        if (variances := unseen_variances(self.train_set, model.hyper)) is not None:
+            model.held_out = HeldOut(variance=Sample.of(variances))
+        return model

@@ -28,6 +28,7 @@ class ExactGPPredictor(FeaturePredictor):
         offset: What was subtracted from the one-hot labels to give the targets.
     """
 
+    has_variance = True
     train: Examples
     link: dict[str, float]
     posterior: ExactPosterior
@@ -43,6 +44,10 @@ class ExactGPPredictor(FeaturePredictor):
         """`k` of embedded rows, [M, N]. By default the second are the training rows."""
 
     @abstractmethod
+    def kernel_parts(self, embedded: list[Tensor]) -> list[Tensor]:
+        """Each encoder's term of `k` among M embedded rows, [M, M]."""
+
+    @abstractmethod
     def prior_mean(self, features: Features, embedded: list[Tensor]) -> Tensor:
         """`m`, [M, C]."""
 
@@ -53,7 +58,7 @@ class ExactGPPredictor(FeaturePredictor):
 
         mean, variance = self._in_chunks(features, moments)
         item = torch.arange(len(mean), device=mean.device) if item is None else item
-        return Prediction(mean, (mean + self.offset).clamp(0, 1), self._calibrate(mean), variance, item)
+        return Prediction(mean, (mean + self.offset).clamp(0, 1), self.calibrate(mean), variance, item)
 
     def mean(self, features: Features) -> Tensor:
         """The posterior mean, [M, C]."""
@@ -65,7 +70,7 @@ class ExactGPPredictor(FeaturePredictor):
 
     def probabilities(self, features: Features) -> Tensor:
         """Calibrated, float64 [M, C]."""
-        return self._in_chunks(features, lambda chunk: (self._calibrate(self._mean_and_cross(chunk)[0]),))[0]
+        return self._in_chunks(features, lambda chunk: (self.calibrate(self._mean_and_cross(chunk)[0]),))[0]
 
     def variance(self, features: Features) -> Tensor:
         """The posterior variance, which all classes share and no prior mean changes: float64 [M]."""
@@ -81,13 +86,19 @@ class ExactGPPredictor(FeaturePredictor):
             prior = self.kernel(embedded, embedded).fill_diagonal_(self.prior_variance)
             return self.posterior.covariance(self.kernel(embedded), prior)
 
+    @torch.no_grad()
+    def kernel_matrices(self, features: Features) -> list[Tensor]:
+        """Each encoder's term of `k` among M rows, [M, M]."""
+        return self.kernel_parts(self.embed(self._like_training(features)))
+
     def _mean_and_cross(self, features: Features) -> tuple[Tensor, Tensor]:
         require_prior_as_in(features, self.train.features)
         embedded = self.embed(features)
         cross = self.kernel(embedded)
         return self.prior_mean(features, embedded) + self.posterior.mean(cross), cross
 
-    def _calibrate(self, mean: Tensor) -> Tensor:
+    def calibrate(self, mean: Tensor) -> Tensor:
+        """Posterior means [M, C] to float64 probabilities."""
         link = log_softmax_link if "temperature" in self.link else log_softplus_link
         return link(mean.double() + self.offset - 1 / self.train.classes, **self.link).exp()
 

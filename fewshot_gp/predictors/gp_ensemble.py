@@ -7,6 +7,7 @@ from torch import Tensor
 from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters, kernel
 from fewshot_gp.gp.exact import condition
 from fewshot_gp.gp.examples import Examples, Features
+from fewshot_gp.gp.kernels import spherical_rbf
 from fewshot_gp.predictors.exact_gp import ExactGPPredictor
 
 
@@ -27,6 +28,10 @@ class GPEnsemblePredictor(ExactGPPredictor):
 
     def kernel(self, first: list[Tensor], second: list[Tensor] | None = None) -> Tensor:
         return kernel(first, second or self.geometry.rows, self.hyper)
+
+    def kernel_parts(self, embedded: list[Tensor]) -> list[Tensor]:
+        pairs = zip(embedded, self.hyper.weights, strict=True)
+        return [weight * spherical_rbf(z @ z.mT, self.hyper.sharpness) for z, weight in pairs]
 
     def prior_mean(self, features: Features, embedded: list[Tensor]) -> Tensor:
         return self.geometry.mean_terms(embedded, features.prior)(self.hyper)

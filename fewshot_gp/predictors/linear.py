@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fewshot_gp.calibration.decisions import HeldOut
 from fewshot_gp.calibration.fitting import fit_temperature
 from fewshot_gp.calibration.links import log_softmax_link
 from fewshot_gp.gp.ensemble.folds import make_folds
@@ -66,7 +67,7 @@ class LinearSearch(Tuner):
         self.fit_one, self.settings, self.train_set, self.validation = fit, settings, train, validation
         self.folds = [] if validation is not None else make_folds(train)
         self.steps = len(settings) if validation is not None or self.folds else 1
-        self.results: list[tuple[float, float]] = []  # Each setting's accuracy and temperature.
+        self.results: list[tuple[float, float, HeldOut]] = []  # Each setting's accuracy, temperature and rows.
 
     def step(self, optimizer: Optimizer | None) -> dict[str, float]:
         train, setting = self.train_set, self.settings[len(self.results)]
@@ -78,12 +79,17 @@ class LinearSearch(Tuner):
         with torch.autocast(train.labels.device.type, enabled=False):
             scores = torch.cat([self.fit_one(kept, setting).predict(held.features).scores for kept, held in splits])
         labels = torch.cat([held.labels for _, held in splits])
-        self.results.append((float((scores.argmax(-1) == labels).double().mean()), fit_temperature(scores, labels)))
-        return {"setting": setting, "held_out_accuracy": self.results[-1][0]}
+        accuracy, temperature = float((scores.argmax(-1) == labels).double().mean()), fit_temperature(scores, labels)
+        weights = torch.cat([fold.weights for fold in self.folds]) if self.folds else None
+        probabilities = log_softmax_link(scores.double(), temperature).exp()
+        self.results.append((accuracy, temperature, HeldOut.of(probabilities, labels, weights=weights)))
+        return {"setting": setting, "held_out_accuracy": accuracy}
 
     def predictor(self) -> LinearPredictor:
         if not self.results:
             log.warning("With one image a class and no validation set, nothing is tuned, and nothing is calibrated.")
             return self.fit_one(self.train_set, self.settings[0])
         best = max(range(len(self.results)), key=lambda position: self.results[position][0])
-        return replace(self.fit_one(self.train_set, self.settings[best]), temperature=self.results[best][1])
+        model = self.fit_one(self.train_set, self.settings[best])
+        _, model.temperature, model.held_out = self.results[best]
+        return model

@@ -32,6 +32,9 @@ class PaperPredictor(ExactGPPredictor):
     def kernel(self, first: list[Tensor], second: list[Tensor] | None = None) -> Tensor:
         return self.gp.kernel(first, second or self.rows)
 
+    def kernel_parts(self, embedded: list[Tensor]) -> list[Tensor]:
+        return [self.gp.kernel([x], [x]) for x in embedded]
+
     def prior_mean(self, features: Features, embedded: list[Tensor]) -> Tensor:
         return self.gp.mean(features, self.train.classes)
 

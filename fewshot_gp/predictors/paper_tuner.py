@@ -7,6 +7,7 @@ import math
 import torch
 from torch.optim import Adam, Optimizer
 
+from fewshot_gp.calibration.decisions import HeldOut, Sample
 from fewshot_gp.calibration.fitting import fit_softplus_link
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.gp.ensemble.folds import can_hold_out, rank_in_class
@@ -78,19 +79,22 @@ class PaperTuner(Tuner):
         train = self.train_set
         model = PaperPredictor(train, copy.deepcopy(self.gp).to(train.labels.device), link={})
         if self.validation is not None:
-            scores, labels = model.mean(self.validation.features), self.validation.labels
+            features, labels = self.validation.features, self.validation.labels
+            scores, variance = model.mean(features), model.variance(features)
         else:
-            scores, labels = model.posterior.leave_one_out(train.one_hot()), train.labels
-            usable = can_hold_out(train)
+            scores, variance = model.posterior.leave_one_out(train.one_hot(), model.gp.noise)
+            labels, usable = train.labels, can_hold_out(train)
             if not usable.any():
                 log.warning(
                     "With one image a class and no validation set, nothing can be held out. Probabilities are "
                     "calibrated by the one-shot rule, from the gaps between wrong classes, and are less reliable."
                 )
                 model.link = {"temperature": wrong_class_gap(scores, labels)}
+                model.held_out = HeldOut(variance=Sample.of(variance))
                 return model
-            scores, labels = scores[usable], labels[usable]
+            scores, variance, labels = scores[usable], variance[usable], labels[usable]
         model.link = fit_softplus_link(scores - 1 / train.classes, labels)
+        model.held_out = HeldOut.of(model.calibrate(scores), labels, variance)
         return model
 
 

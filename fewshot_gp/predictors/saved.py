@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
 from fewshot_gp.predictors.base import Predictor
@@ -21,7 +22,7 @@ from fewshot_gp.version import __version__
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
-_PREFIX = "predictor."
+_PREFIX, _HELD_OUT = "predictor.", "held_out."
 
 PREDICTORS: dict[str, type[Predictor]] = {
     predictor.kind: predictor
@@ -56,6 +57,7 @@ class SavedModel:
         prior_encoder: The position in `encoders` of the one whose zero-shot scores are the prior.
         text_embeddings: That encoder's unit class embeddings, [C, D].
         parameters: The arguments of the estimator that fitted it, if one did.
+        policy: The coverage of its sets and how often it abstains, unless a caller asks otherwise.
     """
 
     method: str
@@ -65,6 +67,7 @@ class SavedModel:
     prior_encoder: int | None = None
     text_embeddings: Tensor | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
+    policy: Policy = field(default_factory=Policy)
 
     def require_encoders(self, found: Sequence[EncoderRecord]) -> None:
         """Refuse encoders other than the model's own. They go by their weights, or by name where those are unknown."""
@@ -83,6 +86,7 @@ class SavedModel:
             raise FewShotError(f"{folder} already holds a model. Save to another folder, or pass overwrite=True.")
         settings, tensors = self.predictor.export()
         tensors = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+        tensors |= {_HELD_OUT + key: tensor for key, tensor in self.predictor.held_out.tensors().items()}
         if self.text_embeddings is not None:
             tensors["text_embeddings"] = self.text_embeddings
         description = {
@@ -94,6 +98,7 @@ class SavedModel:
             "encoders": [asdict(encoder) for encoder in self.encoders],
             "prior_encoder": self.prior_encoder,
             "parameters": self.parameters,
+            "policy": asdict(self.policy),
             "classes": self.classes,
         }
         # safetensors wants plain strides, and no two tensors on one storage.
@@ -111,8 +116,12 @@ class SavedModel:
             if file_digest(folder / _TENSORS).hex() != description["tensors_sha256"]:
                 raise FewShotError(f"The model in {folder} is damaged: {_TENSORS} is not the file that was saved.")
             tensors = safetensors.torch.load_file(folder / _TENSORS, device=str(device))
-            own = {key.removeprefix(_PREFIX): x for key, x in tensors.items() if key.startswith(_PREFIX)}
+            own, held_out = (
+                {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+                for prefix in (_PREFIX, _HELD_OUT)
+            )
             predictor = choose("predictor", description["predictor"], PREDICTORS).restore(description["settings"], own)
+            predictor.held_out = HeldOut.from_tensors(held_out)
             return cls(
                 method=description["method"],
                 predictor=predictor,
@@ -121,6 +130,7 @@ class SavedModel:
                 prior_encoder=description["prior_encoder"],
                 text_embeddings=tensors.get("text_embeddings"),
                 parameters=description["parameters"],
+                policy=Policy(**description.get("policy", {})),
             )
         except (FileNotFoundError, KeyError) as error:
             raise FewShotError(f"The model in {folder} is damaged or incomplete: {brief(error)}") from error

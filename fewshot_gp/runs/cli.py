@@ -1,6 +1,7 @@
 """The command line: LightningCLI with flat `model.*` and `data.*` keys for the method that the configs name."""
 
 import json
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -10,15 +11,17 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.errors import FewShotError, brief, choose
 from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_names
-from fewshot_gp.runs.folder import RunFolder, default_folder
+from fewshot_gp.runs.folder import RunFolder, experiment_name
 from fewshot_gp.runs.from_model import GivenModel
 from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error
+from fewshot_gp.runs.tracking import name_wandb_runs
 from fewshot_gp.version import __version__
 
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -81,6 +84,11 @@ class FewShotCLI(LightningCLI):
         add("--output_dir", type=str | None, help="The run's folder. By default, one under runs/ named for the config.")
         add("--overwrite", type=bool, default=False, help="Delete the run in that folder, and start again.")
         add("--from_model", type=str | None, help="A saved model/ folder to test on this run's data, without training.")
+        add("--coverage", type=float, default=Policy.coverage, help="The share of sets that should hold the class.")
+        add(
+            "--abstain_rate", type=float, default=Policy.abstain_rate, help="The most of held-out images to abstain on."
+        )
+        add("--report", type=bool, default=True, help="Whether to draw the figures, and write report.html.")
         if issubclass(self.method, EpisodicMethod):
             networks = "conv4, conv6, resnet10, timm:NAME, or a frozen encoder such as hf:facebook/dinov2-small."
             add("--backbone", type=str, default="conv4", help=networks)
@@ -104,11 +112,6 @@ class FewShotCLI(LightningCLI):
         seed_everything(self.config.seed, verbose=False)
 
     def instantiate_classes(self) -> None:
-        self.config_init = self.parser.instantiate(self.config)
-        self.datamodule = self.method.data_class(**self.config_init.data, seed=self.config.seed)
-        supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
-        self.model = self.method(**supplied, **self.config_init.get("model", {}))
-
         resolved = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         defaults = flatten(
             yaml.safe_load(self.parser.dump(self.parser.get_defaults(), skip_validation=True, skip_unset=False))
@@ -117,10 +120,19 @@ class FewShotCLI(LightningCLI):
         settings = {k: v for k, v in flatten(resolved).items() if not k.startswith("trainer.") or v != defaults[k]}
         if self.given is not None:
             settings["from_model"] = self.given.digest
-        label = "+".join(path.stem for path in self.files) or self.method.name
-        self.folder = RunFolder(self.config.output_dir or default_folder(label, settings), resolved, settings)
+        label = "+".join(path.stem for path in self.files if path.stem != "wandb") or self.method.name
+        experiment = experiment_name(label, settings)
+        path = self.config.output_dir or Path("runs", f"{experiment}-seed{self.config.seed}")
+        self.folder, self.settings = RunFolder(path, resolved, settings), settings
         if self.given is not None:
             self.given.require_outside(self.folder.model)
+
+        name_wandb_runs(self.config.trainer.logger, experiment, self.config.seed, self.folder.logs)
+        self.config_init = self.parser.instantiate(self.config)
+        self.policy = Policy(self.config.coverage, self.config.abstain_rate)
+        self.datamodule = self.method.data_class(**self.config_init.data, seed=self.config.seed)
+        supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
+        self.model = self.method(**supplied, **self.config_init.get("model", {}))
 
     def build_trainer(self, callbacks: list[Callback]) -> Trainer:
         """The configured Trainer, with `callbacks` before the user's own."""
@@ -130,8 +142,9 @@ class FewShotCLI(LightningCLI):
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
         if options["accelerator"] == "auto" and not torch.cuda.is_available():
             options["accelerator"] = "cpu"  # Not Apple's MPS, which has no float64.
-        if options["logger"] in (None, True):
-            options["logger"] = CSVLogger(self.folder.path, name="logs")
+        if (given := options["logger"]) is not False:  # The report draws its curves from the CSV files.
+            loggers = [] if given in (None, True) else given if isinstance(given, list) else [given]
+            options["logger"] = [CSVLogger(self.folder.logs, name=""), *loggers]
         try:
             return Trainer(**options)
         except (MisconfigurationException, ValueError, RuntimeError) as error:

@@ -31,13 +31,18 @@ class _Printer(logging.Handler):
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
-class _Collector(logging.Handler):
+class Warnings(logging.Handler):
+    """The package's warnings, which are kept with the run. `departures` are those logged with `errors.DEPARTURE`."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
+        self.departures: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         self.messages.append(record.getMessage())
+        if getattr(record, "departure", False):
+            self.departures.append(record.getMessage())
 
 
 @contextmanager
@@ -50,11 +55,9 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 
 @contextmanager
-def collect_warnings() -> Iterator[list[str]]:
-    """The package's warnings, which are kept with the run."""
-    collector = _Collector()
-    with _attached(collector):
-        yield collector.messages
+def collect_warnings() -> Iterator[Warnings]:
+    with _attached(collector := Warnings()):
+        yield collector
 
 
 @contextmanager
@@ -84,11 +87,26 @@ def summary(title: str, metrics: dict[str, float], notes: list[str], folder: Pat
     rows = [("accuracy", f"{metrics['accuracy']:.1%}{interval}")]
     if "zero_shot_accuracy" in metrics:
         rows.append(("zero-shot", f"{metrics['zero_shot_accuracy']:.1%}"))
+    answered = f"; {metrics['accuracy_answered']:.1%} of the rest are right" if "accuracy_answered" in metrics else ""
     rows += [
         ("ECE", f"{metrics['ece']:.3f} ({metrics['ece_raw']:.3f} before calibration)"),
         ("NLL", f"{metrics['nll']:.3f}"),
+        ("sets", f"{metrics['set_coverage']:.1%} hold the class, with {metrics['set_size']:.2f} classes on average"),
+        ("abstains", f"on {metrics['abstained']:.1%}{answered}"),
+        *(_outlier_row(key.removesuffix("/abstained"), metrics) for key in metrics if key.endswith("/abstained")),
         ("time", f"{metrics['fit_seconds']:.1f} s to fit, {metrics['test_seconds']:.1f} s to test"),
         ("folder", str(folder)),
         *(("note", note) for note in notes),
     ]
     return "\n".join([title, *(f"  {name:<10} {value}" for name, value in rows)])
+
+
+def _outlier_row(stage: str, metrics: dict[str, float]) -> tuple[str, str]:
+    parts = {
+        "auroc_variance": "AUROC {:.3f} by variance",
+        "auroc_confidence": "AUROC {:.3f} by confidence",
+        "abstained": "abstains on {:.1%}",
+        "accuracy": "accuracy {:.1%}",
+    }
+    found = (text.format(metrics[f"{stage}/{key}"]) for key, text in parts.items() if f"{stage}/{key}" in metrics)
+    return "outliers", f"{stage.removeprefix('ood/')}: {', '.join(found)}"

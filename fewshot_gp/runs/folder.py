@@ -9,16 +9,18 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.errors import FewShotError, brief, listing
 from fewshot_gp.files import read_json, read_versioned, remove, value_digest, write_json, write_text
 from fewshot_gp.version import __version__
 
 FORMAT_VERSION = 1
+RECORD, METRICS, CURVES = "run.json", "metrics.json", "curves.json"
 
 # Keys that say where and how a run executes, but not what it computes.
 _INCIDENTAL = {
     "output_dir",
     "overwrite",
+    "report",
     *(f"data.{key}" for key in ("root", "cache_dir", "download", "num_workers", "batch_size")),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
     *(f"trainer.{key}" for key in ("logger", "log_every_n_steps", "profiler")),
@@ -31,10 +33,10 @@ def identity(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in _INCIDENTAL and value is not None}
 
 
-def default_folder(label: str, settings: dict[str, Any]) -> Path:
-    """`runs/<configs>-<digest of the other settings>-seed<seed>`, so that the seeds of one experiment sort together."""
+def experiment_name(label: str, settings: dict[str, Any]) -> str:
+    """`<label>-<digest of the settings>`, which all seeds share."""
     digest = value_digest({key: value for key, value in identity(settings).items() if key != "seed"})
-    return Path("runs") / f"{label}-{digest[:8]}-seed{settings['seed']}"
+    return f"{label}-{digest[:8]}"
 
 
 class RunFolder:
@@ -49,12 +51,14 @@ class RunFolder:
     def __init__(self, path: str | Path, config: dict[str, Any], settings: dict[str, Any]) -> None:
         self.path = Path(path).expanduser()
         self.config, self.identity, self.overwrite = config, identity(settings), config["overwrite"]
-        self.metrics_file, self.model = self.path / "metrics.json", self.path / "model"
+        self.metrics_file, self.model = self.path / METRICS, self.path / "model"
+        self.logs, self.page, self._curves = self.path / "logs", self.path / "report.html", self.path / CURVES
         self.checkpoints = self.path / "checkpoints"
         self.best_checkpoint, self.last_checkpoint = self.checkpoints / "best.ckpt", self.checkpoints / "last.ckpt"
-        self._config_file, self._record = self.path / "config.yaml", self.path / "run.json"
+        self._config_file, self._record = self.path / "config.yaml", self.path / RECORD
         # The mark of a finished run comes first, so that a folder which is half cleared never looks finished.
-        self._contents = [self.metrics_file, self.model, self.checkpoints, self.path / "logs", self._config_file]
+        self._contents = [self.metrics_file, self.model, self.checkpoints, self.logs, self._config_file]
+        self._contents += [self.page, self._curves]
 
     def is_done(self) -> bool:
         """Whether this very run has finished here, and is to be left alone. Refuses a folder that is another's."""
@@ -96,16 +100,22 @@ class RunFolder:
         with lock:
             if self.is_done():
                 raise FewShotError(f"Another process has just finished this run in {self.path}.")
-            for path in self._contents if self.overwrite else [self.model]:
+            for path in self._contents if self.overwrite else [self.model, self.page]:
                 remove(path)
-            self._write_record([])
+            self._write_record()
             # Repeating the saved config must never overwrite unasked.
             config = self.config | {"output_dir": str(self.path), "overwrite": False}
             write_text(self._config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-            yield
+            try:
+                yield
+            except Exception as error:
+                self._write_record(error=brief(error))
+                raise
 
-    def finish(self, metrics: dict[str, float], warnings: list[str]) -> None:
-        self._write_record(warnings)
+    def finish(self, metrics: dict[str, float], curves: dict[str, Any], **record: Any) -> None:
+        """`record` is the `warnings`, the `departures` among them, and the `task`."""
+        self._write_record(**record)
+        write_json(self._curves, {"format_version": FORMAT_VERSION} | curves)
         write_json(self.metrics_file, metrics)
 
     def metrics(self) -> dict[str, float]:
@@ -114,12 +124,12 @@ class RunFolder:
     def warnings(self) -> list[str]:
         return read_versioned(self._record, FORMAT_VERSION)["warnings"]
 
-    def _write_record(self, warnings: list[str]) -> None:
+    def _write_record(self, **outcome: Any) -> None:
         versions = {"fewshot_gp": __version__} | {name: version(name) for name in ("torch", "pytorch-lightning")}
         record = {
             "format_version": FORMAT_VERSION,
             "versions": versions,
             "identity": self.identity,
-            "warnings": warnings,
+            "warnings": [],
         }
-        write_json(self._record, record)
+        write_json(self._record, record | outcome)

@@ -22,7 +22,7 @@ _TYPE_WORDS = {
     "list": 'a list, written as "[first, second]",',
     "NoneType": "null",
 }
-_TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "from_model", "help", "print_config", *SUPPLIED}
+_TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "from_model", "coverage", "abstain_rate", "report"}
 
 
 def keys_of(method: type[Method]) -> set[str]:
@@ -32,7 +32,12 @@ def keys_of(method: type[Method]) -> set[str]:
         for section, owner in sections.items()
         for name in inspect.signature(owner).parameters.keys() - SUPPLIED[section]
     }
-    return keys | _TOP_LEVEL | ({"backbone"} if issubclass(method, EpisodicMethod) else set())
+    return (
+        keys
+        | _TOP_LEVEL
+        | {"help", "print_config", *SUPPLIED}
+        | ({"backbone"} if issubclass(method, EpisodicMethod) else set())
+    )
 
 
 def check_keys(arguments: list[ConfigFile | Flag], method: type[Method]) -> None:

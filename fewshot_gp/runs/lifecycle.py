@@ -2,17 +2,20 @@
 
 import logging
 import time
+from dataclasses import replace
 
 import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from fewshot_gp.errors import FewShotError
-from fewshot_gp.evaluation.callbacks import Scoreboard
+from fewshot_gp.errors import DEPARTURE, FewShotError
+from fewshot_gp.evaluation.callbacks import OutlierBoard, Scoreboard
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.runs.callbacks import Stopwatch, WholeRunProgress, checkpointing
 from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
 from fewshot_gp.runs.console import collect_warnings, summary
+from fewshot_gp.runs.page import Findings, draw, write_page
+from fewshot_gp.runs.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +27,12 @@ def run(cli: FewShotCLI) -> str:
         title = "This run has already finished. Add --overwrite true to redo it."
         return summary(title, folder.metrics(), folder.warnings(), folder.path)
 
-    stopwatch, scoreboard = Stopwatch(), Scoreboard()
+    stopwatch = Stopwatch()
+    boards = [Scoreboard(cli.policy), *(OutlierBoard(stage, cli.policy) for stage in data.outliers)]
     bar = [] if cli.config.trainer.enable_progress_bar is False else [WholeRunProgress()]
-    trainer = cli.build_trainer([stopwatch, scoreboard, *checkpointing(folder, cli.model.monitor), *bar])
+    trainer = cli.build_trainer([stopwatch, *boards, *checkpointing(folder, cli.model.monitor), *bar])
     _check(trainer)
+    tracker = Tracker(trainer)
     with collect_warnings() as warnings:
         # The folder is untouched until the method has accepted the data, so bad input destroys nothing.
         given = _load(cli, trainer.strategy.root_device, trainer)
@@ -36,20 +41,20 @@ def run(cli: FewShotCLI) -> str:
             cli.model.connect(data, trainer)
         else:
             given = cli.model.carry_over(given, data, trainer)
-        with folder.claim():
-            (given or _fit(cli, trainer)).save(folder.model)
+        with folder.claim(), tracker.tracking(cli.settings):
+            replace(given or _fit(cli, trainer), policy=cli.policy).save(folder.model)
             del given
-            fit_seconds, test_start = stopwatch.seconds, time.perf_counter()
-            cli.model.adopt(SavedModel.load(folder.model, trainer.strategy.root_device))
-            if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
-                log.warning("The trainer.* settings limit the test, so its figures may not cover the whole test set.")
-            trainer.test(cli.model, datamodule=data, verbose=False)
-            metrics = scoreboard.results | {
-                "fit_seconds": fit_seconds,
-                "test_seconds": time.perf_counter() - test_start,
-            }
-            folder.finish(metrics, warnings)
-    return summary(f"{cli.model.name} on {data.describe()}", metrics, warnings, folder.path)
+            metrics = {"fit_seconds": stopwatch.seconds, "test_seconds": _test(cli, trainer)}
+            metrics = {key: x for board in boards for key, x in board.results.items()} | metrics
+            curves = {key: x for board in boards for key, x in board.curves.items()}
+            title, figures = f"{cli.model.name} on {data.describe()}", {}
+            if cli.config.report:
+                findings = Findings(title, metrics, curves, cli.model.kernel_matrices(), cli.policy, warnings.messages)
+                figures = draw(findings, data, folder.logs)
+                write_page(folder.page, findings, figures, data)
+            tracker.publish(metrics | _best_validation(cli, trainer), figures, trainer.global_step)
+            folder.finish(metrics, curves, warnings=warnings.messages, departures=warnings.departures, task=data.task())
+    return summary(title, metrics, warnings.messages, folder.path)
 
 
 def prepare(cli: FewShotCLI) -> str:
@@ -99,3 +104,21 @@ def _fit(cli: FewShotCLI, trainer: Trainer) -> SavedModel:
     elif model.monitor is not None:
         log.warning("The trainer.* settings left no validated checkpoint, so the last weights are tested.")
     return model.calibrated_model(trainer)
+
+
+def _test(cli: FewShotCLI, trainer: Trainer) -> float:
+    """Test the model as it was saved. Returns the seconds that this took."""
+    start = time.perf_counter()
+    cli.model.adopt(SavedModel.load(cli.folder.model, trainer.strategy.root_device))
+    if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
+        log.warning(
+            "The trainer.* settings limit the test, so its figures may not cover the whole test set.", extra=DEPARTURE
+        )
+    trainer.test(cli.model, datamodule=cli.datamodule, verbose=False)
+    return time.perf_counter() - start
+
+
+def _best_validation(cli: FewShotCLI, trainer: Trainer) -> dict[str, float]:
+    """What a sweep may maximise without touching the test set."""
+    scores = [getattr(callback, "best_model_score", None) for callback in trainer.checkpoint_callbacks]
+    return next(({f"{cli.model.monitor}_best": float(score)} for score in scores if score is not None), {})

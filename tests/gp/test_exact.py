@@ -68,10 +68,12 @@ def test_variances_near_the_prior_keep_their_order_in_float32():
 
 def test_leave_one_out_equals_fitting_without_each_row():
     x, y = torch.randn(8, 20).double(), torch.randn(8, 3).double()
-    fast = condition(x @ x.T, y, 0.3).leave_one_out(y)
+    mean, variance = condition(x @ x.T, y, 0.3).leave_one_out(y, 0.3)
     for row in range(8):
         rest = torch.arange(8) != row
-        assert_close(fast[row], condition(x[rest] @ x[rest].T, y[rest], 0.3).mean(x[row] @ x[rest].T))
+        posterior, cross = condition(x[rest] @ x[rest].T, y[rest], 0.3), x[row, None] @ x[rest].T
+        assert_close(mean[row, None], posterior.mean(cross))
+        assert_close(variance[row, None], posterior.variance(cross, x[row] @ x[row]))
 
 
 def test_a_matrix_that_cannot_be_factored_says_what_to_do():

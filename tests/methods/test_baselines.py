@@ -3,7 +3,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
-from fewshot_gp.evaluation.metrics import ExpectedCalibrationError
+from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.methods import GDA, LinearProbe
 from fewshot_gp.methods.gda import fit_gda
 from fewshot_gp.methods.linear_probe import fit_probe

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.evaluation.metrics import ExpectedCalibrationError
+from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.gp.ensemble.folds import make_folds
 from fewshot_gp.gp.ensemble.objective import HeldOutLoss, decode
 from fewshot_gp.gp.examples import Features

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.evaluation.metrics import ExpectedCalibrationError
+from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.paper_tuner import PaperTuner
 from fewshot_gp.predictors.saved import SavedModel

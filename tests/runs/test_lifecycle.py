@@ -55,7 +55,9 @@ def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, ever
     assert sorted(path.name for path in (folder / "model").iterdir()) == ["model.json", "tensors.safetensors"]
     values = json.loads((folder / "metrics.json").read_text())
     extra = {"accuracy_ci95", "accuracy_batch_std"} if episodic else {"zero_shot_accuracy"}
-    assert values.keys() == {"accuracy", "ece", "ece_raw", "nll", "fit_seconds", "test_seconds", *extra}
+    calibration = {name + kind for name in ("ece", "mce", "tace", "brier") for kind in ("", "_raw")}
+    others = {"accuracy", "nll", "aurc", "set_coverage", "set_size", "abstained", "fit_seconds", "test_seconds"}
+    assert values.keys() - {"accuracy_answered"} == calibration | others | extra
     assert (0.1 if episodic or config == "demo.yaml" else 0.7) < values["accuracy"] <= 1
 
 

@@ -39,7 +39,7 @@ def can_hold_out(train: Examples) -> Tensor:
     return train.real() & (train.counts()[train.labels] > 1)
 
 
-def make_folds(train: Examples) -> list[Fold]:
+def make_folds(train: Examples, enough_rows: int = _ENOUGH_ROWS) -> list[Fold]:
     """Up to four folds by rank within the class, over which every class has the same total weight.
 
     A class with two or three examples gives one to every fold, in turn: a fold in which it is never the answer would
@@ -52,7 +52,7 @@ def make_folds(train: Examples) -> list[Fold]:
     cycle = torch.bincount(labels[usable], minlength=train.classes).clamp(1, FOLDS)[labels]
     masks: list[Tensor] = []
     for fold in range(int(cycle.max())):
-        if sum(int(mask.sum()) for mask in masks) < _ENOUGH_ROWS:
+        if sum(int(mask.sum()) for mask in masks) < enough_rows:
             masks.append(usable & (rank % cycle == fold % cycle))
 
     def shares(masks: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from fewshot_gp.calibration.links import log_softplus_link
 from fewshot_gp.gp.ensemble.folds import Fold
 from fewshot_gp.gp.ensemble.model import Geometry, Hyperparameters, cosines, kernel_of_cosines
-from fewshot_gp.gp.exact import solve
+from fewshot_gp.gp.exact import condition, solve
 from fewshot_gp.gp.examples import Examples
 
 SCALARS = 7
@@ -46,6 +46,7 @@ class HeldOutLoss:
     """
 
     def __init__(self, train: Examples, fold: Fold) -> None:
+        self.fold = fold
         kept, held_out = train.select(fold.kept), train.select(fold.held_out)
         geometry = Geometry(kept, whiten_on=train.select(~fold.held_out))
         whitened = geometry.whiten(held_out.features)
@@ -60,3 +61,11 @@ class HeldOutLoss:
         scores = self.held_out_mean(hyper) + kernel_of_cosines(self.cross_cosines, hyper, with_noise=False) @ weights
         log_probabilities = log_softplus_link(scores, link.power, link.width)
         return -(self.weights * log_probabilities.gather(1, self.labels[:, None])[:, 0]).sum()
+
+    @torch.no_grad()
+    def predict(self, hyper: Hyperparameters, link: Link) -> tuple[Tensor, Tensor]:
+        """The held-out rows' probabilities [M, C] and variances [M], in float64."""
+        kept, cross = (kernel_of_cosines(x, hyper, with_noise=False) for x in (self.kept_cosines, self.cross_cosines))
+        posterior = condition(kept, self.targets - self.kept_mean(hyper), hyper.noise)
+        scores = self.held_out_mean(hyper) + posterior.mean(cross)
+        return log_softplus_link(scores.double(), link.power, link.width).exp(), posterior.variance(cross, 1.0)

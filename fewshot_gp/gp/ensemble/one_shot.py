@@ -1,5 +1,7 @@
 """Hyper-parameters for one example a class, where no row can be held out."""
 
+from collections.abc import Iterator
+
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -73,11 +75,22 @@ def _width(spread: float, classes: int) -> float:
 
 def _held_out_spread(train: Examples, hyper: Hyperparameters) -> float:
     """The mean standard deviation of the scores of a row whose class the model has never seen."""
+    spreads = [scores.std(-1) for scores, _ in _unseen_classes(train, hyper)]
+    return max(float(torch.cat(spreads).mean()), _SMALLEST_SPREAD) if spreads else _USUAL_SPREAD
+
+
+def unseen_variances(train: Examples, hyper: Hyperparameters) -> Tensor | None:
+    """Each row's variance under a model that has never seen its class, [N]. Two classes leave no such model."""
+    variances = [variance for _, variance in _unseen_classes(train, hyper)]
+    return torch.cat(variances) if variances else None
+
+
+def _unseen_classes(train: Examples, hyper: Hyperparameters) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each fold of whole classes, its M rows' scores over the other classes and their variances [M]."""
     if train.classes == 2:
-        return _USUAL_SPREAD
+        return
     rows = Features(train.features.encoded)
     folds = train.classes if train.classes <= _MOST_CLASSES_LEFT_OUT_SINGLY else _CLASS_FOLDS
-    spreads = []
     for fold in range(folds):
         out = train.labels % folds == fold
         labels = torch.arange(int((~out).sum()), device=out.device)
@@ -85,9 +98,8 @@ def _held_out_spread(train: Examples, hyper: Hyperparameters) -> float:
         kept, new = geometry.rows, geometry.whiten(rows.select(out))
         residuals = geometry.targets - geometry.mean_terms(kept, None)(hyper)
         posterior = condition(kernel(kept, kept, hyper), residuals, hyper.noise)
-        scores = geometry.mean_terms(new, None)(hyper) + posterior.mean(kernel(new, kept, hyper))
-        spreads.append(scores.std(-1))
-    return max(float(torch.cat(spreads).mean()), _SMALLEST_SPREAD)
+        cross = kernel(new, kept, hyper)
+        yield geometry.mean_terms(new, None)(hyper) + posterior.mean(cross), posterior.variance(cross, 1.0)
 
 
 def _inverse_temperature(prior: Tensor, labels: Tensor) -> float:

@@ -1,0 +1,144 @@
+"""The figures of a run's report and of a comparison, drawn from plain numbers."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+# Okabe and Ito's, which stay apart for colour-blind readers.
+BLUE, ORANGE, GREEN, GREY = "#0072B2", "#D55E00", "#009E73", "#777777"
+_STYLE: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, "#CC79A7", "#E69F00", "#56B4E9", "k"]),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlepad": 9,
+    "axes.titlesize": 10,
+    "font.size": 9,
+    "legend.frameon": False,
+    "text.parse_math": False,  # A name with two dollar signs is not a formula.
+}
+_PANEL = (3.4, 2.9)
+_CURVE_POINTS = 400
+_SPREADS = {"confidence": "confidence", "uncertainty": "uncertainty (the variance's held-out rank)"}
+
+
+class Picture:
+    """A row of panels, wrapped after `columns`. Once its `drawing` has ended, `png` is the image."""
+
+    png: bytes
+
+    @contextmanager
+    def drawing(self, panels: int, columns: int = 3, size: tuple[float, float] = _PANEL) -> Iterator[list[Axes]]:
+        columns, rows = min(columns, panels), -(-panels // columns)
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")  # The tables hold the same names as text.
+            figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+            yield [figure.add_subplot(rows, columns, number + 1) for number in range(panels)]
+            figure.savefig(stream := io.BytesIO(), format="png", dpi=120)
+        self.png = stream.getvalue()
+
+
+def training_curves(series: Mapping[str, Mapping[int, float]]) -> bytes:
+    """One panel for each logged name's values by step. A long curve is averaged over runs of steps."""
+    with (picture := Picture()).drawing(len(series)) as panels:
+        for axes, (name, values) in zip(panels, series.items(), strict=True):
+            runs = np.array_split(np.array(sorted(values.items())), min(len(values), _CURVE_POINTS))
+            steps, means = np.array([run.mean(0) for run in runs]).T
+            axes.plot(steps + 1, means, marker="." if len(runs) < 40 else None, lw=1.2)
+            axes.set(title=name, xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    return picture.png
+
+
+def reliability(diagrams: Sequence[tuple[str, Sequence[Sequence[float]]]], columns: int = 3) -> bytes:
+    """One panel for each title and its bins' rows, mean confidences and accuracies, [3, B]."""
+    with (picture := Picture()).drawing(len(diagrams), columns) as panels:
+        for axes, (title, bins) in zip(panels, diagrams, strict=True):
+            rows, confidence, accuracy = np.array(bins)
+            centres, used = (np.arange(len(rows)) + 0.5) / len(rows), rows > 0
+            axes.bar(centres, rows / rows.sum(), 0.9 / len(rows), color="#DDDDDD", label="share of images")
+            axes.plot([0, 1], [0, 1], "--", color=GREY, lw=1, label="honest")
+            # Wilson's interval, which stays wide for a bin of few rows that are all right or all wrong.
+            n, p = rows[used], accuracy[used]
+            middle, half = (n * p + 1.92) / (n + 3.84), 1.96 * np.sqrt(n * p * (1 - p) + 0.96) / (n + 3.84)
+            axes.vlines(confidence[used], middle - half, middle + half, color=BLUE, alpha=0.4)
+            axes.plot(confidence[used], p, "o", color=BLUE, ms=4, clip_on=False, label="measured, 95% range")
+            axes.set(title=title, xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
+        _legend_below(panels[0], 3)
+    return picture.png
+
+
+def histograms(curves: Mapping[str, Any], outliers: str | None = None) -> bytes:
+    """The spread of confidence and uncertainty: of right and wrong answers, or of all test images and `outliers`."""
+    names = [name for name in _SPREADS if f"{name}_right" in curves]
+    with (picture := Picture()).drawing(len(names)) as panels:
+        for axes, name in zip(panels, names, strict=True):
+            right, wrong = (np.array(curves[f"{name}_{kind}"]) for kind in ("right", "wrong"))
+            groups = {"right answers": right, "wrong answers": wrong}
+            if outliers is not None:
+                groups = {"test images": right + wrong, "outliers": np.array(curves[f"{outliers}/{name}"])}
+            for (label, counts), colour in zip(groups.items(), (BLUE, ORANGE), strict=True):
+                shares, edges = counts / max(1, counts.sum()), np.linspace(0, 1, len(counts) + 1)
+                axes.stairs(shares, edges, fill=True, alpha=0.5, color=colour, label=f"{label} ({counts.sum():,})")
+            axes.set(xlabel=_SPREADS[name], ylabel="share of the group", xlim=(0, 1))
+        _legend_below(panels[0], len(names))
+    return picture.png
+
+
+def risk_coverage(coverage: Sequence[float], risk: Sequence[float], chosen: tuple[float, float] | None) -> bytes:
+    """The error rate against the share answered, and the point at which the model's own rule works."""
+    with (picture := Picture()).drawing(1, size=(4.6, 3.0)) as (axes,):
+        axes.plot(coverage, risk, clip_on=False, label="most confident first")
+        if chosen is not None:
+            axes.plot(*chosen, "o", color=ORANGE, clip_on=False, label="the model's abstaining")
+        top = max(0.01, *risk, chosen[1] if chosen else 0)
+        axes.set(xlabel="images answered", ylabel="errors among them", xlim=(0, 1), ylim=(0, 1.05 * top))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        _legend_below(axes, 2)
+    return picture.png
+
+
+def kernel_matrix(matrix: np.ndarray) -> bytes:
+    """[M, M]. The colours span the entries off the diagonal, which would else drown them."""
+    low, high = np.percentile(matrix[~np.eye(len(matrix), dtype=bool)] if len(matrix) > 1 else matrix, [1, 99])
+    with (picture := Picture()).drawing(1, size=(2.9, 2.3)) as (axes,):
+        axes.figure.colorbar(axes.imshow(matrix, vmin=low, vmax=high, interpolation="nearest"), extend="max")
+        axes.set_axis_off()
+    return picture.png
+
+
+def accuracy_by_shots(data_sets: Mapping[str, Mapping[str, Sequence[tuple[int, float, float]]]]) -> bytes:
+    """One panel a data set, with a line for each label's shots, mean accuracies and standard deviations."""
+    labels = list(dict.fromkeys(label for lines in data_sets.values() for label in lines))
+    with (picture := Picture()).drawing(len(data_sets), size=(4.4, 3.2 + 0.2 * len(labels))) as panels:
+        handles: dict[str, Any] = {}
+        for axes, (title, lines) in zip(panels, data_sets.items(), strict=True):
+            for label, points in lines.items():
+                number = labels.index(label)
+                style: dict[str, Any] = {
+                    "color": f"C{number % 7}",
+                    "marker": "os^D"[number // 7 % 4],
+                    "ms": 4,
+                    "capsize": 2,
+                }
+                handles[label] = axes.errorbar(*np.array(sorted(points)).T, **style)
+            ticks = sorted({point[0] for points in lines.values() for point in points})
+            axes.set(title=title, xlabel="shots", ylabel="accuracy", xscale="log")
+            axes.set_xticks(ticks, [str(tick) for tick in ticks])
+            axes.minorticks_off()
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        panels[0].figure.legend(handles.values(), handles.keys(), loc="outside lower left")
+    return picture.png
+
+
+def _legend_below(axes: Axes, columns: int) -> None:
+    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)

@@ -1,0 +1,26 @@
+"""`python -m fewshot_gp.report RUNS... [--out FOLDER]`: tables and figures over many runs."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from fewshot_gp.comparison.report import METRICS, write_report
+from fewshot_gp.errors import FewShotError
+
+
+def main(args: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m fewshot_gp.report", description="Compare runs, averaged over seeds.")
+    parser.add_argument("runs", nargs="+", type=Path, help="Run folders, or folders that hold them at any depth.")
+    parser.add_argument("--out", type=Path, default=Path("report"), help="Where files go. By default, report/.")
+    parser.add_argument("--metrics", nargs="+", default=METRICS, help=f"The columns. By default: {' '.join(METRICS)}.")
+    options = parser.parse_args(args)
+    try:
+        print(write_report([path.expanduser() for path in options.runs], options.out.expanduser(), options.metrics))
+    except (FewShotError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from error
+    print(f"Markdown, CSV, LaTeX and figures are in {options.out}.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""`report.html`: one run's figures, in one file that needs no network."""
+
+import base64
+import csv
+import io
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from torch import Tensor
+
+from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.data.base import Answer, FewShotData
+from fewshot_gp.evaluation import plots
+from fewshot_gp.files import read_text, write_text
+from fewshot_gp.images import ImageRef, read_image
+
+_MISTAKES_SHOWN = 12
+_THUMBNAIL = 160
+
+
+@dataclass
+class Findings:
+    """What a test found.
+
+    Attributes:
+        curves: As the callbacks of `evaluation` keep them.
+        kernels: Each named term of the kernel among a few test images, [M, M].
+    """
+
+    title: str
+    metrics: dict[str, float]
+    curves: dict[str, Any]
+    kernels: list[tuple[str, Tensor]]
+    policy: Policy
+    notes: list[str]
+
+
+def draw(findings: Findings, data: FewShotData, logs: Path) -> dict[str, bytes]:
+    """Every figure as a PNG, by name. None holds a user's image."""
+    metrics, curves = findings.metrics, findings.curves
+    before, after = (f"ECE {metrics[key]:.3f}" for key in ("ece_raw", "ece"))
+    answered = metrics.get("accuracy_answered")
+    figures = {
+        "reliability": plots.reliability(
+            [
+                (f"before calibration: {before}", curves["reliability_raw"]),
+                (f"after calibration: {after}", curves["reliability"]),
+            ]
+        ),
+        "histograms": plots.histograms(curves),
+        "risk_coverage": plots.risk_coverage(
+            curves["risk_coverage"][0],
+            curves["risk_coverage"][1],
+            None if answered is None else (1 - metrics["abstained"], 1 - answered),
+        ),
+    }
+    if series := read_training_logs(logs):
+        figures["training"] = plots.training_curves(series)
+    figures |= {stage: plots.histograms(curves, stage) for stage in data.outliers if f"{stage}/abstained" in metrics}
+    matrices = [matrix.cpu().numpy() for _, matrix in findings.kernels]
+    figures |= {f"kernel/{number}": plots.kernel_matrix(matrix) for number, matrix in enumerate(matrices)}
+    if len(matrices) > 1:
+        figures["kernel/sum"] = plots.kernel_matrix(sum(matrices[1:], matrices[0]))
+    return figures
+
+
+def read_training_logs(logs: Path) -> dict[str, dict[int, float]]:
+    """Each training and validation curve's values by step. A later start replaces the steps that it repeats."""
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for file in sorted(logs.glob("version_*/metrics.csv"), key=lambda file: (len(file.parent.name), file)):
+        for row in csv.DictReader(read_text(file).splitlines()):
+            for name, value in row.items():
+                # A killed run may have left half a line.
+                if value and None not in row.values() and str(name).startswith(("train/", "val/")):
+                    series[name][int(row["step"])] = float(value)
+    return dict(sorted(series.items()))
+
+
+def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: FewShotData) -> None:
+    mistakes: dict[str, tuple[Answer, float]] = {}
+    for confidence, *row in findings.curves["mistakes"]:
+        answer = data.answer(*map(int, row))
+        if len(mistakes) < _MISTAKES_SHOWN:
+            mistakes.setdefault(answer.name, (answer, confidence))
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"base64": _base64, "thumbnail": _thumbnail, "percent": "{:.1%}".format}
+    page = environment.get_template("page.html.jinja").render(
+        **vars(findings),
+        figures=figures,
+        outliers=[stage for stage in data.outliers if stage in figures],
+        mistakes=mistakes.values(),
+    )
+    write_text(path, page)
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _thumbnail(image: ImageRef) -> bytes:
+    picture = read_image(image)
+    picture.thumbnail((2 * _THUMBNAIL, 2 * _THUMBNAIL))
+    picture.save(stream := io.BytesIO(), "JPEG", quality=85)
+    return stream.getvalue()

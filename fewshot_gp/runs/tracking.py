@@ -1,0 +1,60 @@
+"""What a run adds to Lightning's W&B logger: its names, its config, its figures and its summary."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import WandbLogger
+
+from fewshot_gp.errors import FewShotError, brief
+
+
+def name_wandb_runs(loggers: Any, group: str, seed: int, folder: Path) -> None:
+    """Fill in what a parsed `trainer.logger` leaves open: one group for an experiment's seeds, and where files go."""
+    for logger in loggers if isinstance(loggers, list) else [loggers]:
+        if str(getattr(logger, "class_path", "")).endswith(".WandbLogger"):
+            given = logger.init_args
+            given.group = given.group or group
+            given.name = given.name or f"{group}-seed{seed}"
+            if given.save_dir == "." and given.dir is None:
+                given.save_dir = str(folder)
+
+
+class Tracker:
+    """Does nothing unless the trainer has a `WandbLogger`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.loggers = [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)]
+
+    @contextmanager
+    def tracking(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Start before any long work, and end as finished or as failed."""
+        for logger in self.loggers:
+            import wandb  # It takes a second.
+
+            Path(logger.save_dir or ".").mkdir(parents=True, exist_ok=True)
+            try:
+                run = logger.experiment
+            except wandb.Error as error:
+                raise FewShotError(
+                    f"W&B cannot start: {brief(error)} Run 'wandb login', or set WANDB_MODE=offline and sync later."
+                ) from error
+            # A sweep has set its own keys already.
+            run.config.setdefaults({key: value for key, value in settings.items() if key != "trainer.logger"})
+        exit_code = 1
+        try:
+            yield
+            exit_code = 0
+        finally:
+            for logger in self.loggers:
+                logger.experiment.finish(exit_code)
+
+    def publish(self, summary: dict[str, float], figures: dict[str, bytes], step: int) -> None:
+        for logger in self.loggers:
+            for name, png in figures.items():
+                logger.log_image(f"figures/{name}", [Image.open(io.BytesIO(png))], step)
+            logger.experiment.summary.update(summary)

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from fewshot_gp.calibration.decisions import HeldOut, Policy, Sample
+from fewshot_gp.errors import FewShotError
+
+
+def draw(rows, boldness=1.0):
+    """Probabilities, and labels that follow them unless they are too bold."""
+    logits = 2 * torch.randn(rows, 10, dtype=torch.float64)
+    return (boldness * logits).softmax(1), torch.multinomial(logits.softmax(1), 1)[:, 0]
+
+
+def test_a_bound_is_the_conformal_order_statistic():
+    sample = Sample.of(torch.randperm(19) + 1)
+    assert [sample.bound(share) for share in (0.04, 0.05, 0.1, 0.149, 1 - 0.9)] == [None, 1, 2, 2, 2]
+    assert sample.bound(0.1, upper=True) == 18
+
+
+def test_a_weight_counts_as_that_many_rows():
+    values, weights = torch.tensor([3.0, 1, 2]), torch.tensor([5, 1, 3])
+    weighted, repeated = Sample.of(values, weights), Sample.of(values.repeat_interleave(weights))
+    new = torch.tensor([0, 1, 1.5, 2, 4])
+    assert weighted.rank(new).tolist() == repeated.rank(new).tolist() == [0, 0.5 / 9, 1 / 9, 2.5 / 9, 1]
+    assert weighted.bound(0.4) == repeated.bound(0.4) == 2
+
+
+@pytest.mark.parametrize(("rows", "coverage", "boldness"), [(60, 0.9, 1), (500, 0.9, 3), (500, 0.7, 0.3)])
+def test_nine_models_in_ten_reach_the_coverage_however_they_are_calibrated(rows, coverage, boldness):
+    probabilities, labels = draw(5000, boldness)
+    sets = [HeldOut.of(*draw(rows, boldness)).sets(probabilities, coverage) for _ in range(100)]
+    covered = torch.stack([found[range(5000), labels].double().mean() for found in sets])
+    assert (covered >= coverage).double().mean() >= 0.8
+    assert covered.mean() < coverage + 2.5 * (coverage * (1 - coverage) / rows) ** 0.5
+
+
+@pytest.mark.parametrize("rows", [0, 1, 30, 300])
+def test_sets_hold_the_label_given_and_grow_with_the_coverage(rows):
+    held_out, (probabilities, _) = HeldOut.of(*draw(rows)) if rows else HeldOut(), draw(200)
+    small, large = (held_out.sets(probabilities, coverage) for coverage in (0.01, 0.9))
+    assert small[range(200), probabilities.argmax(1)].all()
+    assert (large >= small).all()
+    assert large.sum() > small.sum()
+
+
+@pytest.mark.parametrize(("rows", "warns"), [(8, True), (9, False)])
+def test_too_few_rows_for_the_coverage_are_reported(rows, warns, caplog):
+    HeldOut.of(*draw(rows)).warn_unless_it_supports(0.9)
+    assert ("need 9 held-out images" in caplog.text) == warns
+
+
+def test_without_labelled_rows_a_set_gathers_probability():
+    probabilities = torch.tensor([[0.05, 0.6, 0.35], [0.95, 0.03, 0.02], [0.3, 0.3, 0.4]])
+    assert HeldOut().sets(probabilities, 0.9).int().tolist() == [[0, 1, 1], [1, 0, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("with_variance", [False, True])
+def test_it_abstains_at_about_the_rate(with_variance):
+    held_out = HeldOut.of(*draw(4000), torch.rand(4000) if with_variance else None)
+    probabilities, variance = draw(4000)[0], torch.rand(4000)
+    assert held_out.abstains(probabilities, variance, 0.2).double().mean() == pytest.approx(0.2, abs=0.03)
+    assert not held_out.abstains(probabilities, variance + 9, 0).any()
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+def test_either_doubt_is_enough_but_near_certainty_is_never_one(rows):
+    held_out = HeldOut.of(
+        torch.tensor([[0.999, 0.001]] * rows), torch.zeros(rows).long(), torch.linspace(0.2, 0.5, rows)
+    )
+    probabilities = torch.tensor([[0.95, 0.05], [0.6, 0.4], [1, 0]])
+    assert held_out.abstains(probabilities, torch.tensor([0.3, 0.3, 0.6]), 0.1).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("keys", [{"coverage": 90}, {"coverage": 1}, {"abstain_rate": -1}, {"coverage": float("nan")}])
+def test_a_policy_takes_fractions(keys):
+    with pytest.raises(FewShotError, match=next(iter(keys))):
+        Policy(**keys)
