@@ -18,7 +18,8 @@ import torch
 
 from fewshot_gp.data.feature_file import read_feature_file
 from fewshot_gp.data.splits import k_shot_rows
-from fewshot_gp.evaluation.metrics import Accuracy, ExpectedCalibrationError
+from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
+from fewshot_gp.evaluation.metrics import Accuracy
 from fewshot_gp.gp.ensemble.folds import rank_in_class
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.methods import GDA, GPEnsemble, LinearProbe

@@ -21,6 +21,7 @@ from fewshot_gp.seeding import generator
 log = logging.getLogger(__name__)
 
 _ENCODER_BATCH = 16
+_RESIDENT_SHARE, _RESIDENT_CHUNK = 0.2, 1024
 # Of the images that are embedded at once. A CPU is fastest when their activations stay in its caches.
 _EVALUATION_PIXELS = {"cpu": 60_000, "cuda": 2_000_000}
 
@@ -57,7 +58,14 @@ class EpisodeStores(ABC):
 
 
 class ImageStores(EpisodeStores):
-    """Memory-mapped, so a split may be larger than memory. Training rows past the end are quarter turns."""
+    """Memory-mapped, so a split may be larger than memory. Training rows past the end are quarter turns.
+
+    Attributes:
+        resident: A copy of the training rows on a GPU, if they take little of its memory. A step then sends it row
+            numbers instead of images, which spares the host a third of its work.
+    """
+
+    resident: Tensor | None = None
 
     def __init__(self, augmentation: Augmentation) -> None:
         self.augmentation = augmentation
@@ -69,16 +77,27 @@ class ImageStores(EpisodeStores):
             for stage, split in splits.items()
         }
 
+    def move_training_rows(self, device: torch.device, copies: int) -> None:
+        store = self.arrays["train"]
+        if device.type == "cuda" and copies * store.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self.resident = torch.empty(copies * len(store), *store.shape[1:], dtype=torch.uint8, device=device)
+            for start in range(0, len(store), _RESIDENT_CHUNK):
+                images = torch.tensor(store[start : start + _RESIDENT_CHUNK], device=device)
+                for turns, copy in enumerate(self.resident.split(len(store))):
+                    copy[start : start + _RESIDENT_CHUNK] = images.rot90(turns, (1, 2))
+
     def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        plans = np.stack([self.augmentation.plan(generator(seed, "augment", n), rows.shape[1], n) for n in episodes])
+        if self.resident is not None:
+            return rows, plans
         turns, rows = np.divmod(rows, len(self.arrays["train"]))
         images = self.arrays["train"][rows]
         for count in np.unique(turns[turns > 0]):
             images[turns == count] = np.rot90(images[turns == count], count, (1, 2))
-        plans = [self.augmentation.plan(generator(seed, "augment", n), rows.shape[1], n) for n in episodes]
-        return images, np.stack(plans)
+        return images, plans
 
     def training_inputs(self, items: Tensor, plan: Tensor) -> Tensor:
-        return self.augmentation.apply(items, plan)
+        return self.augmentation.apply(items if self.resident is None else self.resident[items], plan)
 
     def evaluation_inputs(self, items: Tensor) -> Tensor:
         return self.image_format.centre_crop(items)

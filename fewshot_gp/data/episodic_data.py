@@ -30,7 +30,8 @@ class TrainingBatch(NamedTuple):
     """B episodes.
 
     Attributes:
-        items: As stored: uint8 images [B, rows, side, side, channels], or features [B, rows, D].
+        items: As stored: uint8 images [B, rows, side, side, channels], or features [B, rows, D]. For images that are
+            on the device already, their row numbers [B, rows].
         plans: How each is augmented, [B, rows, ...].
     """
 
@@ -147,6 +148,8 @@ class EpisodicData(FewShotData):
         }
         outliers = {stage: self._read_outliers(entry) for stage, entry in self.outliers.items()}
         self.stores.fill({stage: splits[stage] for stage in self.stages} | outliers, self, device)
+        if "train" in self.stages and isinstance(self.stores, ImageStores):
+            self.stores.move_training_rows(device, copies["train"])
         self._device, self._test = device, splits["test"]
         self._validation_rows = self.samplers["val"].rows(range(self.episodes["val"]))
 
@@ -228,7 +231,11 @@ class EpisodicData(FewShotData):
     def _tensor(self, array: np.ndarray) -> Tensor:
         """From pinned memory, a copy to a GPU queues behind its work instead of waiting for it."""
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory() if self._device.type == "cuda" else tensor
+        if self._device.type != "cuda":
+            return tensor
+        pinned = torch.empty_like(tensor, pin_memory=True)
+        pinned.numpy()[...] = array  # torch's own copy wakes all its threads, which can take milliseconds.
+        return pinned
 
     def state_dict(self) -> dict[str, Any]:
         return {"episodes_seen": self.episodes_seen}

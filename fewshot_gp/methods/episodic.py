@@ -116,7 +116,9 @@ class EpisodicMethod(Method, Generic[P]):
         return self.calibrated_model(trainer)
 
     def configure_optimizers(self) -> Optimizer:
-        return AdamW(self.parameter_groups(), lr=self.lr, weight_decay=0)
+        # One launch a group spares the host much of a GPU step. Lightning cannot clip a fused optimizer's gradients.
+        fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
+        return AdamW(self.parameter_groups(), lr=self.lr, weight_decay=0, fused=fused or None)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Weight decay is for matrices and filters alone."""
@@ -150,6 +152,10 @@ class EpisodicMethod(Method, Generic[P]):
         features = torch.stack([self.predictor.embed(episode) for episode in inputs])
         with torch.autocast(features.device.type, enabled=False):
             return self.loss(*self.data.shape.split(features))
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with torch.autograd.set_multithreading_enabled(False):  # Handing over to a GPU's own thread is slow.
+            super().backward(loss, *args, **kwargs)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         step = self.global_step + 1

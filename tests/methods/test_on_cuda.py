@@ -60,3 +60,17 @@ def test_a_step_never_waits_for_the_device(method, keys, data_root):
         assert fit(method(**keys), data_root, 25, callbacks=ForbidWaiting()).global_step == 25
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_images_kept_on_the_device_are_those_that_the_host_would_send(data_root, monkeypatch):
+    def first_episode():
+        data = EpisodicData("cub", rotated_classes=True, image_size=32, root=str(data_root), download=False)
+        data.load("cuda")
+        items, plans = (part[0].cuda() for part in next(iter(data.train_dataloader())))
+        return items.ndim, data.stores.training_inputs(items, plans)
+
+    kept = first_episode()
+    monkeypatch.setattr("fewshot_gp.data.episode_stores._RESIDENT_SHARE", 0)
+    sent = first_episode()
+    assert (kept[0], sent[0]) == (1, 4)
+    assert torch.equal(kept[1], sent[1])
