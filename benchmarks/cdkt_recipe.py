@@ -10,7 +10,27 @@ from pytorch_lightning import Callback, Trainer
 
 SHORT = {"cub": 600, "mini_imagenet": 600, "omniglot": 1000}
 VALIDATIONS = 4
-CHANGES = [""]
+CHANGES = [
+    "",
+    "--model.ml_bound augmented",
+    "--model.batch_norm true",
+    "--model.temperature 0.1",
+    "--model.temperature 0.5",
+    "--model.prior_mean 0",
+    "--model.prior_mean -4",
+    "--model.kernel rbf",
+    "--model.kernel linear",
+    "--model.kernel_lr 0.01 --model.learn_prior_mean true",
+    "--model.train_sweeps 5",
+    "--model.average_steps 0",
+    "--data.augmentation paper",
+    "--model.recipe paper",
+    "--config methods/protonet.yaml",
+    "--model.objective pl",
+    "--model.objective pl --model.batch_norm false",
+    "--model.objective pl --model.pl_average logs",
+    "--model.weight_decay 0.3",
+]
 
 
 class Best(Callback):
