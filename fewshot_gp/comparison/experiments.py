@@ -29,7 +29,7 @@ class Experiment:
 
     Attributes:
         runs: By seed.
-        variant: The settings that tell it from other experiments of its method on its data.
+        variant: The settings that tell it from other experiments on its data.
     """
 
     method: str
@@ -100,10 +100,14 @@ def _read(folder: Path) -> Run:
 
 
 def _name_variants(experiments: list[Experiment]) -> None:
+    def peers(own: Experiment, key: str) -> list[Experiment]:
+        """Another task or backbone must show between methods too, or their rows would pass for a fair comparison."""
+        alike = [e for e in experiments if e.task["title"] == own.task["title"] and e.task.keys() == own.task.keys()]
+        return [e for e in alike if e.method == own.method or not key.startswith("model.")]
+
     for experiment in experiments:
-        peers = [e for e in experiments if (e.method, e.task["title"]) == (experiment.method, experiment.task["title"])]
         experiment.variant = ", ".join(
             f"{key.removeprefix('model.')}={str(value)[:8] if key == 'from_model' else value}"
             for key, value in experiment.settings.items()
-            if key not in _SHOWN and any(peer.settings.get(key) != value for peer in peers)
+            if key not in _SHOWN and any(peer.settings.get(key) != value for peer in peers(experiment, key))
         )

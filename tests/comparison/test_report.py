@@ -71,6 +71,13 @@ def test_seeds_are_averaged_and_nothing_is_dropped_silently(train, refused, caps
     assert list(table("results")[0])[-2:] == ["mce", "mce_std"]
 
 
+def test_methods_on_different_tasks_are_labelled_so(train):
+    train(*CDKT, "--output_dir", "runs/a")
+    variant("runs/a", "b", {"identity": {"method": "protonet", "data.ways": 20, "model.lr": 0.1}})
+    main(["runs"])
+    assert [row["method"] for row in table("results")] == ["cdkt (data.ways=5)", "protonet (data.ways=20)"]
+
+
 def test_only_the_paper_s_protocol_is_set_beside_its_figures(train):
     train(*CDKT, "--data.shots", 5, "--output_dir", "quick")
     task = {"queries": 16, "image_size": 84, "test_episodes": 3000, "training_episodes": 40_000}

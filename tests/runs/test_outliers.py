@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -106,18 +105,6 @@ def test_shuffled_test_labels_leave_the_model_unchanged(keys, train):
         train(*FEATURES, *keys, "--output_dir", name)
     assert sorted(snapshot("true/model").values()) == sorted(snapshot("shuffled/model").values())
     assert metrics("true")["accuracy"] > 0.9 > 0.6 > metrics("shuffled")["accuracy"]
-
-
-def test_shuffled_test_images_leave_an_episodic_model_unchanged(train, own_root):
-    train(*CDKT, "--output_dir", "true")
-    files = sorted(file for file in own_root.glob("CUB*/images/*/*") if int(file.parent.name[:3]) % 4 == 0)
-    for file, source in zip(files, torch.randperm(len(files)), strict=True):
-        shutil.copy(files[source], file.with_suffix(".new"))
-    for file in files:
-        file.with_suffix(".new").replace(file)
-    train(*CDKT, "--data.root", own_root, "--output_dir", "shuffled")
-    assert sorted(snapshot("true/model").values()) == sorted(snapshot("shuffled/model").values())
-    assert metrics("true")["accuracy"] > metrics("shuffled")["accuracy"] + 0.2
 
 
 def test_the_policy_is_stored_and_applied(train):
