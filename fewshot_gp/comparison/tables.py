@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _SHARES = ("accuracy", "zero_shot_accuracy", "accuracy_answered", "set_coverage", "abstained", "matched")
+_WRAPPED = 50  # Characters.
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
@@ -53,10 +54,20 @@ class Table(NamedTuple):
 
     def latex(self) -> str:
         head, *body = (" & ".join(row) + r" \\" for row in self._lines(_latex))
-        alignment = "".join("r" if numeric else "l" for numeric in self._numeric())
+        widths = [max(map(len, column)) for column in zip(*self._lines(str), strict=True)]
+        alignment = "".join(
+            "r" if numeric else "l" if width < _WRAPPED else r"p{0.4\linewidth}"
+            for numeric, width in zip(self._numeric(), widths, strict=True)
+        )
         lines = [f"\\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
         return "\n".join(
-            [r"\begin{table}", f"\\caption{{{_latex(f'{self.title}. {self.caption}')}}}", *lines, r"\end{table}", ""]
+            [
+                r"\begin{table}\centering",
+                f"\\caption{{{_latex(f'{self.title}. {self.caption}')}}}",
+                *lines,
+                r"\end{table}",
+                "",
+            ]
         )
 
     def csv(self) -> str:
