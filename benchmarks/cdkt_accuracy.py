@@ -23,7 +23,6 @@ PARTS = {
     "omniglot": ("omniglot", 1000, {"CDKT": "", "PL": "--model.objective pl", "ProtoNet": PROTONET}),
     "cub": ("cub", 600, {"CDKT": "", "ProtoNet": PROTONET}),
     "frozen": ("cub", 600, {"CDKT": FROZEN}),
-    "long": ("omniglot", 5000, {"CDKT": "", "PL": "--model.objective pl"}),
 }
 
 

@@ -10,9 +10,10 @@ import warnings
 from statistics import median
 from typing import Any
 
+from common import Targets  # isort: skip
+
 import torch
 from cdkt_runs import command_line
-from common import Targets
 from pytorch_lightning import Callback, Trainer
 
 from fewshot_gp.evaluation.callbacks import Scoreboard
@@ -111,7 +112,8 @@ def main() -> None:
         time_test(tested, 3000 if DEVICE.type == "cuda" else 1)  # Loads the data, and warms the device up.
         test, peak = time_test(tested, 3000), peak_bytes()
         time_test(tested, 15_000)
-        growth = peak_bytes() / peak
+        shape = tested.datamodule.shape  # A prediction is 16 bytes a class, and 16 more.
+        growth = (peak_bytes() - 12_000 * shape.ways * shape.queries * 16 * (shape.ways + 1)) / peak
         plain = 3000 * time_plain_episode(tested.model)
         step, bare = time_training(trained)
 
@@ -123,7 +125,9 @@ def main() -> None:
     else:
         targets.check("a step over Conv4's bare forward and backward pass", step / bare, at_most=1.15)
     targets.check("the plain loop over our test", plain / test, at_least=30)
-    targets.check("peak memory at 15,000 test episodes over that at 3,000", growth, at_most=1.05)
+    targets.check(
+        "peak memory at 15,000 episodes, less the added predictions, over that at 3,000", growth, at_most=1.05
+    )
     targets.finish()
 
 

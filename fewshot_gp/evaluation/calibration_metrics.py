@@ -94,8 +94,8 @@ class ThresholdedAdaptiveCalibrationError(Metric):
 
     def _gaps(self, entries: Tensor) -> Tensor:
         """From one class's sorted entries to the gap of each of its bins."""
-        bits = (entries & 0xFFFFFFFF) >> 1
-        excess = (entries & 1) - bits.int().view(torch.float32).double()
+        probabilities = (entries >> 1).bitwise_and_(0x7FFFFFFF).int().view(torch.float32)
+        excess = (entries & 1).double().sub_(probabilities)
         sizes = torch.tensor([len(part) for part in entries.tensor_split(min(self.bins, len(entries)))])
-        sums = running_sums(bits, excess, torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]))
-        return (sums.diff() / sizes).abs()
+        sums = running_sums(probabilities, excess, sizes.cumsum(0))
+        return (sums.diff(prepend=sums.new_zeros(1)) / sizes).abs()

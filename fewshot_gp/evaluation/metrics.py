@@ -5,7 +5,6 @@ Each takes probabilities [M, C] and labels [M], and refuses non-finite values.
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -48,13 +47,16 @@ class Collecting(Metric):
 
 
 def running_sums(keys: Tensor, values: Tensor, counts: Tensor) -> Tensor:
-    """The sum of `values` [N] over the first `counts` [K] rows, for sorted `keys` [N].
+    """The sum of `values` [N] over the first `counts` [K] rows, each at least 1, for rising `keys` [N].
 
     Rows with equal keys share their values evenly, so the order among them cannot matter.
     """
-    ends = keys.unique_consecutive(return_counts=True)[1].cumsum(0)
-    sums = values.cumsum(0, dtype=torch.float64)[ends - 1]
-    return torch.from_numpy(np.interp(counts, np.r_[0, ends], np.r_[0, sums]))
+    totals, sums = torch.zeros(len(values) + 1, dtype=torch.float64), torch.empty(len(counts), dtype=torch.float64)
+    totals[1:].copy_(values).cumsum_(0)
+    for part, out in zip(counts.split(16 * ROWS_AT_ONCE), sums.split(16 * ROWS_AT_ONCE), strict=True):
+        start, end = (torch.searchsorted(keys, keys[part - 1], right=right) for right in (False, True))
+        torch.lerp(totals[start], totals[end], (part - start).double() / (end - start), out=out)
+    return sums
 
 
 class _RowMean(Metric):

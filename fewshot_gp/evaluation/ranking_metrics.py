@@ -16,19 +16,22 @@ class RiskCoverage(Collecting):
     """
 
     def __init__(self) -> None:
-        super().__init__(columns=2)
+        super().__init__(columns=1)
 
     def update(self, probabilities: Tensor, labels: Tensor) -> None:
         confidence, predicted = checked(probabilities).max(-1)
-        self.collect(confidence, predicted != labels)
+        # The last bit says whether the row is wrong, so that one sort in place orders both.
+        self.collect(((-confidence.double()).view(torch.long) & ~1 | (predicted != labels)).view(torch.float64))
 
     def compute(self) -> dict[str, Tensor]:
-        confidence, wrong = self.columns()
-        confidence, order = confidence.sort(descending=True)
-        kept = torch.arange(1, len(order) + 1, dtype=torch.float64)
-        risk = running_sums(confidence, wrong[order], kept) / kept
+        (doubt,) = self.columns()
+        doubt.numpy().sort()
+        wrong = (doubt.view(torch.long) & 1).bool()
+        doubt.view(torch.long).bitwise_and_(~1)
+        kept = torch.arange(1, len(doubt) + 1, dtype=torch.int32)
+        risk = running_sums(doubt, wrong, kept).div_(kept)
         shown = (torch.arange(1, _POINTS + 1) * len(kept) - 1).div(_POINTS, rounding_mode="floor").unique()
-        return {"risk_coverage": torch.stack([kept[shown] / len(kept), risk[shown]]), "aurc": risk.mean()}
+        return {"risk_coverage": torch.stack([kept[shown].double() / len(kept), risk[shown]]), "aurc": risk.mean()}
 
 
 class Separation(Collecting):

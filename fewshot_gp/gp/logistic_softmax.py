@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 _FLOOR = 1e-12
+_EXPONENTIAL = 37  # Below minus this, σ and exp agree to float64's precision.
 
 
 def log_likelihood(latents: Tensor, temperature: float) -> Tensor:
@@ -20,25 +21,28 @@ def log_likelihood(latents: Tensor, temperature: float) -> Tensor:
 
 def predictive_probabilities(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
     """`E p(y | f)` under `f ~ N(mean, diag variance)`: two [..., C] to [..., C]."""
-    return _log_sigmoids(mean, variance, temperature, samples).softmax(-2).mean(-1)
+    logits = _logits(mean, variance, temperature, samples)
+    # Logarithms would cost five times as much. Far below zero σ is exp, so lifting a draw there changes no ratio.
+    sigmoids = logits.sub_((logits.detach().amax(-2, keepdim=True) + _EXPONENTIAL).clamp_max(0)).sigmoid_()
+    return (sigmoids / sigmoids.sum(-2, keepdim=True)).mean(-1)
 
 
 def log_predictive_probabilities(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
     """`log E p(y | f)`, finite also where the probability underflows: two [..., C] to [..., C]."""
-    logs = _log_sigmoids(mean, variance, temperature, samples).log_softmax(-2)
+    logs = logsigmoid(_logits(mean, variance, temperature, samples)).log_softmax(-2)
     return logs.logsumexp(-1) - math.log(logs.shape[-1])
 
 
 def expected_log_likelihood(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
     """`E log p(y | f)`: two [..., C] to [..., C]."""
-    return _log_sigmoids(mean, variance, temperature, samples).log_softmax(-2).mean(-1)
+    return logsigmoid(_logits(mean, variance, temperature, samples)).log_softmax(-2).mean(-1)
 
 
-def _log_sigmoids(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
-    """`log σ((mean + √variance ε) / τ)`, [..., C, samples]. A short class axis reduces faster if it is not the last."""
+def _logits(mean: Tensor, variance: Tensor, temperature: float, samples: int) -> Tensor:
+    """`(mean + √variance ε) / τ`, [..., C, samples]. A short class axis reduces faster if it is not the last."""
     draws = _normal_draws(samples, mean.shape[-1], mean.device, mean.dtype)
     deviation = variance.clamp_min(_FLOOR).sqrt()
-    return logsigmoid(torch.addcmul(mean[..., None] / temperature, deviation[..., None] / temperature, draws))
+    return torch.addcmul(mean[..., None] / temperature, deviation[..., None] / temperature, draws)
 
 
 @functools.cache

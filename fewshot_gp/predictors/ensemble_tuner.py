@@ -22,7 +22,7 @@ _TOLERANCE = 2e-5
 # Large enough for tuning to bring back an encoder that looks like noise, but is not.
 _SMALLEST_START_WEIGHT = 0.05
 # A threshold lies in a tail, and so needs more held-out rows than tuning does.
-_THRESHOLD_ROWS = 1600
+_THRESHOLD_ROWS = 1200
 
 
 class EnsembleTuner(Tuner):

@@ -1,7 +1,8 @@
+import pytest
 import torch
 from torch.testing import assert_close
 
-from fewshot_gp.gp.logistic_softmax import log_likelihood, predictive_probabilities
+from fewshot_gp.gp.logistic_softmax import log_likelihood, log_predictive_probabilities, predictive_probabilities
 
 
 def test_a_cold_likelihood_picks_the_largest_negative_logit():
@@ -28,3 +29,11 @@ def test_probabilities_do_not_depend_on_the_batch():
     assert_close(
         predictive_probabilities(mean, variance, 0.2, 64)[2], predictive_probabilities(mean[2], variance[2], 0.2, 64)
     )
+
+
+@pytest.mark.parametrize("level", [-50.0, -5.0, -2.0, 0.0, 5.0])
+@pytest.mark.parametrize("temperature", [0.05, 1.0])
+def test_probabilities_agree_with_their_logarithms_at_any_level(level, temperature):
+    mean, variance = level + torch.randn(9, 4), torch.rand(9, 4)
+    slow = log_predictive_probabilities(mean.double(), variance.double(), temperature, 64).exp().float()
+    torch.testing.assert_close(predictive_probabilities(mean, variance, temperature, 64), slow, rtol=0, atol=1e-4)
