@@ -18,7 +18,8 @@ from pytorch_lightning import Callback, Trainer
 
 from fewshot_gp.evaluation.callbacks import Scoreboard
 from fewshot_gp.methods import CDKT
-from fewshot_gp.runs.callbacks import WholeRunProgress, checkpointing
+from fewshot_gp.runs.callbacks import WholeRunProgress
+from fewshot_gp.runs.checkpoints import Checkpoints
 from fewshot_gp.runs.cli import FewShotCLI
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -69,8 +70,8 @@ class StepTimer(Callback):
 
 def time_training(cli: FewShotCLI) -> tuple[float, float]:
     """Seconds a step, and seconds a bare pass in the faster memory layout."""
-    timer = StepTimer()
-    cli.build_trainer([timer, *checkpointing(cli.folder, None), WholeRunProgress()]).fit(cli.model, cli.datamodule)
+    timer, checkpoints = StepTimer(), Checkpoints(cli.folder.checkpoints, None)
+    cli.build_trainer([timer, checkpoints, WholeRunProgress()]).fit(cli.model, cli.datamodule)
     return median(timer.steps[1:]), min(median(seconds[1:]) for seconds in timer.bare)
 
 

@@ -1,6 +1,7 @@
 """The error that commands print without a traceback, and helpers for its wording."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -8,6 +9,11 @@ T = TypeVar("T")
 
 DEPARTURE = {"departure": True}
 """The `extra` of a logged warning that says why a run's figures cannot stand beside published ones."""
+
+REFUSED_WRITES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space or quota"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check its permissions"),
+}
 
 
 class FewShotError(ValueError):
@@ -37,6 +43,17 @@ def brief(error: BaseException, limit: int = 240) -> str:
     """Another library's error on one line, to quote as a cause."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "…"
+
+
+def explain(error: BaseException) -> str:
+    """The message of an error that a user can fix, with the remedy if the system refused a write."""
+    if not isinstance(error, OSError) or error.errno not in REFUSED_WRITES:
+        return str(error)
+    place = f" ({error.filename})" if error.filename else ""
+    return (
+        f"{error.strerror}{place}. {REFUSED_WRITES[error.errno]}, or choose another folder. "
+        "Whatever was saved before is whole, and the same command carries on from it."
+    )
 
 
 def require_at_least(minimum: float, section: str, **values: float) -> None:

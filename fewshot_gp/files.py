@@ -12,7 +12,7 @@ from typing import Any
 
 import platformdirs
 
-from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.errors import REFUSED_WRITES, FewShotError, brief
 
 
 def default_cache_dir() -> Path:
@@ -33,7 +33,18 @@ def atomic(target: Path) -> Iterator[Path]:
             with scratch.open("r+b") as stream:
                 os.fsync(stream.fileno())
         scratch.replace(target)
+    except OSError as error:
+        if error.errno in REFUSED_WRITES and error.filename in (None, str(scratch)):
+            error.filename, error.filename2 = str(target), None
+        raise
     finally:
+        if scratch.exists():  # On a read-only disk even deleting nothing fails.
+            remove(scratch)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete the scratch files of killed writers. Nobody may be writing in `folder`."""
+    for scratch in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
         remove(scratch)
 
 

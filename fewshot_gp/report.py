@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from fewshot_gp.comparison.report import METRICS, write_report
-from fewshot_gp.errors import FewShotError
+from fewshot_gp.errors import FewShotError, explain
 
 
 def main(args: list[str] | None = None) -> None:
@@ -17,7 +17,7 @@ def main(args: list[str] | None = None) -> None:
     try:
         print(write_report([path.expanduser() for path in options.runs], options.out.expanduser(), options.metrics))
     except (FewShotError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {explain(error)}", file=sys.stderr)
         raise SystemExit(1) from error
     print(f"Markdown, CSV, LaTeX and figures are in {options.out}.", file=sys.stderr)
 

@@ -1,6 +1,7 @@
 """Arguments for quick runs, and reading what they wrote."""
 
 import json
+import time
 from pathlib import Path
 
 QUICK = ["--data.image_size", 16, "--data.queries", 3, "--data.val_episodes", 10, "--data.test_episodes", 10]
@@ -15,6 +16,13 @@ def metrics(folder):
     """Timings apart."""
     values = json.loads((Path(folder) / "metrics.json").read_text())
     return {key: value for key, value in values.items() if not key.endswith("_seconds")}
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
 
 
 def snapshot(folder):

@@ -66,7 +66,9 @@ def gather(paths: Sequence[Path]) -> tuple[list[Experiment], list[tuple[Path, st
         except (FewShotError, OSError) as error:
             left_out.append((folder, str(error)))
             continue
-        settings, task = dict(run.record["identity"]), run.record["task"]
+        settings, task = dict(run.record["identity"]), dict(run.record["task"])
+        if (episodes := task.pop("episodes_per_step", 1)) > 1:  # Unless it was set, the devices decided it.
+            settings["data.episodes_per_step"] = episodes
         seed = settings.pop("seed")
         key = value_digest([settings, task, run.record["departures"]])  # The same settings may meet other data.
         experiment = experiments.setdefault(key, Experiment(settings["method"], settings, task, {}))

@@ -1,5 +1,6 @@
 """What both DataModules share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from pytorch_lightning import LightningDataModule
 
+from fewshot_gp import ranks
 from fewshot_gp.errors import require_at_least
 from fewshot_gp.files import default_cache_dir
 from fewshot_gp.images import ImageRef
@@ -27,6 +29,11 @@ class Batches:
 
     def __add__(self, other: "Batches") -> "Batches":
         return Batches(len(self) + len(other), lambda n: self.build(n) if n < len(self) else other.build(n - len(self)))
+
+    def own_share(self) -> "Batches":
+        """This process's batches. Lightning needs as many in each, so the last may be None, and never a repeat."""
+        numbers = range(ranks.rank(), len(self), ranks.count())
+        return Batches(math.ceil(len(self) / ranks.count()), lambda n: self.build(numbers[n]) if numbers[n:] else None)
 
 
 class Answer(NamedTuple):
@@ -77,7 +84,14 @@ class FewShotData(LightningDataModule, ABC):
             self._loaded = True
 
     def setup(self, stage: str) -> None:
-        self.load("cpu" if self.trainer is None else self.trainer.strategy.root_device)
+        if self.trainer is None:
+            self.load()
+        elif not hasattr(self.trainer.lightning_module, "declare_needs"):  # A method first says what to load.
+            self.load(self.trainer.strategy.root_device)
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Download whatever `load` would, and do none of its other work."""
 
     @abstractmethod
     def _load(self, device: torch.device) -> None: ...

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fewshot_gp import ranks
 from fewshot_gp.data.feature_cache import FeatureCache
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError
@@ -30,6 +31,10 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
 
 def digest_files(paths: Sequence[ImageRef], workers: int) -> list[bytes]:
     """Each file's SHA-256. Caches go by content, so a moved file is still known and an edited one is not."""
+    return [digest for part in ranks.exchange(_digests(paths[ranks.share(len(paths))], workers)) for digest in part]
+
+
+def _digests(paths: Sequence[ImageRef], workers: int) -> list[bytes]:
     digests: list[bytes] = []
     with ThreadPoolExecutor(workers) as pool, progress("Checking files", "image", total=len(paths)) as bar:
         for chunk in pool.map(lambda chunk: [image_digest(path) for path in chunk], chunks(paths, 256)):
@@ -53,7 +58,7 @@ class _View(NamedTuple):
 
 
 class CachedEncoder:
-    """Encodes whatever the cache lacks, in float32.
+    """Encodes whatever the cache lacks, in float32. A run's processes take a share each, and all get every row.
 
     Attributes:
         encoded: How many images and sentences have gone through the network.
@@ -99,10 +104,20 @@ class CachedEncoder:
     def _through_cache(
         self, kind: str, items: Sequence[Item], keys: Sequence[bytes], encode: Callable[[Sequence[Item]], Tensor]
     ) -> Tensor:
+        # Shared out by position, not by what is missing: each process may see another cache.
+        own = ranks.share(len(keys))
+        parts = ranks.exchange(self._rows(kind, items[own], keys[own], encode) if keys[own] else None)
+        encoded = sum(part[1] for part in parts if part)
+        self.encoded, self.reused = self.encoded + encoded, self.reused + len(keys) - encoded
+        return torch.cat([part[0] for part in parts if part])
+
+    def _rows(
+        self, kind: str, items: Sequence[Item], keys: Sequence[bytes], encode: Callable[[Sequence[Item]], Tensor]
+    ) -> tuple[Tensor, int]:
+        """The features, and how many of them were not in the cache."""
         cache = FeatureCache(self.cache_dir, value_digest([self.encoder.fingerprint, kind, READER_VERSION]))
         rows = cache.get(keys)
         missing = {key: item for key, item in zip(keys, items, strict=True) if key not in rows}
-        self.reused += len(keys) - len(missing)
         if missing:
             self.encoder.network.to(self.device)
         todo = list(missing)
@@ -115,7 +130,7 @@ class CachedEncoder:
                 features = torch.cat(parts)
                 cache.put(shard, features)
                 rows.update(zip(shard, features, strict=True))
-        return torch.stack([rows[key] for key in keys])
+        return torch.stack([rows[key] for key in keys]), len(missing)
 
     @torch.no_grad()
     def _encode(self, batch: list[Item], encode: Callable[[Sequence[Item]], Tensor]) -> Tensor:
@@ -124,5 +139,4 @@ class CachedEncoder:
         if not (finite := features.isfinite().all(-1)).all():
             culprit = batch[int(finite.int().argmin())]
             raise FewShotError(f"{self.name} gave non-finite features for {culprit}. Its weights may be damaged.")
-        self.encoded += len(batch)
         return features

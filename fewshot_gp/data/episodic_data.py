@@ -1,5 +1,6 @@
 """The DataModule of episodic methods."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewshot_gp import ranks
 from fewshot_gp.data.augmentation import Augmentation, AugmentationName
 from fewshot_gp.data.base import Answer, Batches, FewShotData
 from fewshot_gp.data.episode_stores import EpisodeStores, FeatureStores, ImageStores
@@ -17,9 +19,12 @@ from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape
 from fewshot_gp.data.episodic_sets import EPISODIC_SETS
 from fewshot_gp.data.outliers import name_outliers, read_outlier_folder
 from fewshot_gp.data.splits import STAGES, Split
+from fewshot_gp.encoders.registry import load_encoder
 from fewshot_gp.errors import FewShotError, choose, require_at_least
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.seeding import generator
+
+log = logging.getLogger(__name__)
 
 # Rows × ways of the episodes that are solved at once. A CPU is fastest within its caches, a GPU on few launches.
 _EVALUATION_ENTRIES = {"cpu": 10_000, "cuda": 160_000}
@@ -65,7 +70,7 @@ class EpisodicData(FewShotData):
         shots: Support images a class, or a list with a number for each class.
         queries: Query images a class.
         episodes_per_epoch: Training episodes between two validations.
-        episodes_per_step: Training episodes a gradient step. More mean fewer steps, not a larger budget.
+        episodes_per_step: Over all processes; by default one each. More mean fewer steps, not a larger budget.
         val_episodes: Episodes that pick the checkpoint and calibrate it.
         test_episodes: Test episodes in all.
         image_size: The network's input size in pixels. By default, the benchmark's: 84, or 28 for Omniglot.
@@ -103,20 +108,25 @@ class EpisodicData(FewShotData):
         self.path = None if path is None else Path(path).expanduser()
         self.shape = EpisodeShape(ways, shots if isinstance(shots, int) else tuple(shots), queries)
         self.episodes_per_epoch = episodes_per_epoch
-        self.episodes_per_step = 1 if episodes_per_step is None else episodes_per_step
+        self._episodes_per_step = episodes_per_step
         self.episodes = {"val": val_episodes, "test": test_episodes}
         self.image_size, self.augmentation, self.rotated_classes = image_size, augmentation, rotated_classes
         require_at_least(1, "data", val_episodes=val_episodes, test_episodes=test_episodes)
-        require_at_least(1, "data", episodes_per_epoch=episodes_per_epoch, episodes_per_step=self.episodes_per_step)
+        require_at_least(1, "data", episodes_per_epoch=episodes_per_epoch)
+        require_at_least(1, "data", episodes_per_step=1 if episodes_per_step is None else episodes_per_step)
         require_at_least(1, "data", image_size=1 if image_size is None else image_size)
-        if episodes_per_epoch % self.episodes_per_step:
+        if episodes_per_step and episodes_per_epoch % episodes_per_step:
             raise FewShotError(
                 f"data.episodes_per_epoch ({episodes_per_epoch}) must be a multiple of data.episodes_per_step "
-                f"({self.episodes_per_step})."
+                f"({episodes_per_step})."
             )
         self.episodes_seen = 0
         self.stages: tuple[str, ...] = STAGES
         self.use_pixels()
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self._episodes_per_step or ranks.count()
 
     def use_pixels(self, augmentation: AugmentationName = "growing", image_format: ImageFormat | None = None) -> None:
         """Serve images. `augmentation` holds unless one was configured. `image_format` is a trained model's."""
@@ -137,7 +147,16 @@ class EpisodicData(FewShotData):
             )
         self.stores = FeatureStores(name)
 
+    def fetch(self) -> None:
+        self.dataset.load(self.root, self.download, self.path)
+        for entry in self.outliers.values():
+            self._read_outliers(entry)
+        if isinstance(self.stores, FeatureStores):
+            load_encoder(self.stores.encoder, self.cache_dir, self.download)
+
     def _load(self, device: torch.device) -> None:
+        if "train" in self.stages:
+            self._require_even_shares("data.episodes_per_step is")
         splits = self.dataset.load(self.root, self.download, self.path)
         self.classes = {stage: list(split.classes) for stage, split in splits.items()}
         self.training_labels = splits["train"].labels
@@ -153,6 +172,14 @@ class EpisodicData(FewShotData):
         self._device, self._test = device, splits["test"]
         self._validation_rows = self.samplers["val"].rows(range(self.episodes["val"]))
 
+    def _require_even_shares(self, source: str) -> None:
+        if self.episodes_per_step % ranks.count():
+            raise FewShotError(
+                f"{source} {self.episodes_per_step}, which {ranks.count()} processes cannot share evenly. "
+                "Use a number of devices that divides it."
+            )
+        require_at_least(self.episodes_per_step, "data", episodes_per_epoch=self.episodes_per_epoch)
+
     def _read_outliers(self, entry: Path | str) -> Split:
         if isinstance(entry, Path):
             return read_outlier_folder(entry)
@@ -165,6 +192,7 @@ class EpisodicData(FewShotData):
             **asdict(self.shape),
             "image_size": getattr(self.stores.inputs, "size", None),
             "training_episodes": self.episodes_seen,
+            "episodes_per_step": self.episodes_per_step if self.episodes_seen else 1,
             "test_episodes": self.episodes["test"],
         }
 
@@ -178,9 +206,17 @@ class EpisodicData(FewShotData):
         return f"{self.dataset.title}, {self.shape}, {self.episodes['test']:,} test episodes"
 
     def train_dataloader(self) -> Batches:
+        if rest := self.episodes_per_epoch % self.episodes_per_step:
+            log.warning(
+                f"Steps of {self.episodes_per_step} episodes leave an epoch {self.episodes_per_epoch - rest} of its "
+                f"{self.episodes_per_epoch}. For the whole budget, make data.episodes_per_epoch a multiple."
+            )
+
         def batch(_: int) -> TrainingBatch:
             # Numbered by the episodes trained on, not by position in the epoch: a resumed run carries straight on.
-            episodes = range(self.episodes_seen, self.episodes_seen + self.episodes_per_step)
+            episodes = range(
+                self.episodes_seen + ranks.rank(), self.episodes_seen + self.episodes_per_step, ranks.count()
+            )
             arrays = self.stores.training_items(self.samplers["train"].rows(episodes), episodes, self.seed)
             return TrainingBatch._make(map(self._tensor, arrays))
 
@@ -188,15 +224,15 @@ class EpisodicData(FewShotData):
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if isinstance(batch, TrainingBatch):
-            self.episodes_seen += len(batch.items)
+            self.episodes_seen += self.episodes_per_step
         return batch
 
     def val_dataloader(self) -> Batches:
-        return self.evaluation_batches("val")
+        return self.evaluation_batches("val").own_share()
 
     def test_dataloader(self) -> Batches:
         """The test episodes, then the first of them again for each set of outliers."""
-        return sum(map(self.evaluation_batches, self.outliers), self.evaluation_batches("test"))
+        return sum(map(self.evaluation_batches, self.outliers), self.evaluation_batches("test")).own_share()
 
     def evaluation_batches(self, stage: str) -> Batches:
         numbers = range(
@@ -216,7 +252,7 @@ class EpisodicData(FewShotData):
         return Batches(math.ceil(len(numbers) / size), batch)
 
     def evaluation_inputs(self, stage: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each image that the stage's episodes use, once: batches of rows [N] and network inputs, on the device."""
+        """This process's share of the images that the stage uses: batches of rows [N] and inputs, on the device."""
         store = self.stores.arrays[stage]
         used = np.zeros(len(store), dtype=bool)
         for batch in self.evaluation_batches(stage):
@@ -224,7 +260,7 @@ class EpisodicData(FewShotData):
             if used.all():
                 break
         rows, size = np.flatnonzero(used), self.stores.evaluation_rows(self._device)
-        for part in np.split(rows, range(size, len(rows), size)):
+        for part in np.split(rows, range(size, len(rows), size))[ranks.rank() :: ranks.count()]:
             numbers, items = (self._tensor(x).to(self._device, non_blocking=True) for x in (part, store[part]))
             yield numbers, self.stores.evaluation_inputs(items)
 
@@ -238,7 +274,9 @@ class EpisodicData(FewShotData):
         return pinned
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes_seen": self.episodes_seen}
+        return {"episodes_seen": self.episodes_seen, "episodes_per_step": self.episodes_per_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.episodes_seen = state_dict["episodes_seen"]
+        """A run keeps its episodes a step, on however many devices it carries on."""
+        self.episodes_seen, self._episodes_per_step = state_dict["episodes_seen"], state_dict["episodes_per_step"]
+        self._require_even_shares("This run began with data.episodes_per_step at")

@@ -106,6 +106,9 @@ class FeatureData(FewShotData):
         self._fits = self.wants_validation = False
         self.source.text_embeddings = None if text_embeddings is None else text_embeddings.cpu()
 
+    def fetch(self) -> None:
+        self.source.fetch(self)
+
     def _load(self, device: torch.device) -> None:
         request = Request(self._fits, self.shots, self.max_val_images if self.wants_validation else 0, self.admit)
         stages = self.source.load(self, request, device)
@@ -140,7 +143,7 @@ class FeatureData(FewShotData):
 
     def test_dataloader(self) -> Batches:
         """The test images, then each set of outliers."""
-        return sum(map(self._batches, self.outliers), self._batches("test"))
+        return sum(map(self._batches, self.outliers), self._batches("test")).own_share()
 
     def _batches(self, stage: str) -> Batches:
         examples, scored = self._tested[stage], self.source.scored.get(stage)

@@ -71,6 +71,10 @@ class FeatureSource(ABC):
     departs_from_paper_prompts: bool = False
 
     @abstractmethod
+    def fetch(self, data: FewShotData) -> None:
+        """Download whatever `load` would."""
+
+    @abstractmethod
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         """`test`, each of `data.outliers` and, if there are such rows and they are wanted, `train` and `val`."""
 
@@ -79,6 +83,9 @@ class FeatureSource(ABC):
 class FileSource(FeatureSource):
     path: Path
     encoder_names: list[str] | None
+
+    def fetch(self, data: FewShotData) -> None:
+        read_feature_file(self.path, self.encoder_names)  # Nothing is downloaded, but a bad file shows early.
 
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         stages, self.classes, names = read_feature_file(self.path, self.encoder_names)
@@ -136,6 +143,13 @@ class ImageSource(FeatureSource):
             require_at_least(1, "data", synthetic_shots=self.synthetic_shots)
             if self.synthetic_path is None:
                 raise FewShotError("data.synthetic_shots needs data.synthetic_path, the folder of synthetic images.")
+
+    def fetch(self, data: FewShotData) -> None:
+        self.classes = list(self._choose_images(data, Request(True, 1, 0, lambda size: None))["train"].classes)
+        for position, name in enumerate(self.encoder_names):
+            text_features = load_encoder(name, data.cache_dir, data.download).text_features
+            if position == self.prior_encoder and text_features and self.text_embeddings is None:
+                text_features(self._prompts(data)[0][:1])  # Some tokenizers are downloads of their own.
 
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         splits = self._choose_images(data, request)

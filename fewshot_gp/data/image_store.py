@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from fewshot_gp.data.encoding import chunks, digest_files
 from fewshot_gp.errors import FewShotError, brief
@@ -24,7 +25,10 @@ def open_store(paths: Sequence[ImageRef], image_format: ImageFormat, cache_dir: 
     key = value_digest([content, asdict(image_format), READER_VERSION])
     file = cache_dir / f"images-v{FORMAT_VERSION}" / f"{key[:32]}.npy"
     if not file.exists():
-        _build(file, paths, image_format, workers)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock")):  # Of many runs that start at once, one decodes and the rest wait.
+            if not file.exists():
+                _build(file, paths, image_format, workers)
     try:
         return np.load(file, mmap_mode="r")
     except (ValueError, EOFError) as error:

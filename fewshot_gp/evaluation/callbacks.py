@@ -104,7 +104,8 @@ class _Board(Callback, ABC):
         self.metrics: dict[str, Any] = {name: x.to(pl_module.device) for name, x in self.build_metrics().items()}
 
     def on_test_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        self.record(outputs["outcome"])
+        if outputs:  # A process may have run out of batches.
+            self.record(outputs["outcome"])
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         values: dict[str, Tensor] = {}

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
@@ -28,12 +29,15 @@ class Method(LightningModule, ABC):
     monitor: ClassVar[str | None] = None
     """The logged value whose largest picks the checkpoint. With None, the last step's parameters are kept."""
 
-    resumable: ClassVar[bool] = True
-    """Whether an interrupted fit carries on from its checkpoint, or starts again."""
+    shares_fit: ClassVar[bool] = True
+    """Whether all of a run's processes fit together. If not, the first fits alone."""
 
     @abstractmethod
     def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:
         """Tell `data` what to load: to fit, or to test `saved`. With a `trainer`, refuse a job that it cannot do."""
+
+    def fetch(self) -> None:
+        """After `declare_needs`: download any weights that the data does not."""
 
     @abstractmethod
     def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
@@ -63,14 +67,20 @@ class Method(LightningModule, ABC):
         """After `test`: each named term of the kernel among a few test images, sorted by class, [M, M]."""
         return []
 
-    def prepare_data(self) -> None:
-        """With `setup`, takes a run's first steps for those who call `Trainer.fit` themselves."""
-        if not hasattr(self, "data"):
-            self.declare_needs(self.trainer.datamodule, self.trainer)  # type: ignore[attr-defined]
+    def record(self, values: dict[str, float], step: int) -> None:
+        """Log at once. `log` writes only after the step's checkpoint, and miscounts steps in a resumed run."""
+        self.trainer.progress_bar_metrics.update(values)
+        self.trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in values.items()})
+        for logger in self.trainer.loggers:
+            logger.log_metrics(values | {"epoch": self.current_epoch}, step)
 
     def setup(self, stage: str) -> None:
+        """A run's first steps, for those who call `Trainer.fit` themselves."""
         if not hasattr(self, "data"):
-            self.connect(self.trainer.datamodule, self.trainer)  # type: ignore[attr-defined]
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+            self.declare_needs(data, self.trainer)
+            data.load(self.trainer.strategy.root_device)
+            self.connect(data, self.trainer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["fewshot_gp_format_version"] = CHECKPOINT_VERSION

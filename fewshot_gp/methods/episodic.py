@@ -7,9 +7,12 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
+from fewshot_gp import ranks
 from fewshot_gp.calibration.decisions import HeldOut
 from fewshot_gp.calibration.fitting import fit_temperature
 from fewshot_gp.calibration.links import log_softmax_link
@@ -17,10 +20,10 @@ from fewshot_gp.data.augmentation import AugmentationName
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, TrainingBatch
 from fewshot_gp.data.outliers import UNKNOWN
-from fewshot_gp.encoders.backbones import Head, InputFormat, frozen_encoder, is_pretrained, is_timm
+from fewshot_gp.encoders.backbones import Head, InputFormat, build_backbone, frozen_encoder, is_pretrained, is_timm
 from fewshot_gp.errors import listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
-from fewshot_gp.evaluation.metrics import Accuracy
+from fewshot_gp.evaluation.metrics import checked
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.cuda_graph import GraphedLoss
@@ -28,6 +31,7 @@ from fewshot_gp.methods.loss_log import LossLog, diverged
 from fewshot_gp.methods.weight_average import WeightAverage
 from fewshot_gp.predictors.episodic import Calibration, EpisodicPredictor, Tasks
 from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +66,6 @@ class EpisodicMethod(Method, Generic[P]):
         self.weight_decay, self.average_steps = weight_decay, average_steps
         require_positive("model", lr=self.lr)
         require_at_least(0, "model", weight_decay=weight_decay, average_steps=average_steps)
-        self.val_accuracy = Accuracy()
 
     @abstractmethod
     def build_predictor(self, inputs: InputFormat) -> P: ...
@@ -89,6 +92,10 @@ class EpisodicMethod(Method, Generic[P]):
             data.use_pixels(self.augmentation(data.dataset.image_format.ink), inputs)
         if saved is not None:
             data.stages = ("val", "test")
+
+    def fetch(self) -> None:
+        if is_pretrained(self.backbone):
+            build_backbone(self.backbone, ImageFormat(224), fetch_weights=True)
 
     def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
         assert isinstance(data, EpisodicData)
@@ -129,8 +136,10 @@ class EpisodicMethod(Method, Generic[P]):
         ]
 
     def on_fit_start(self) -> None:
-        self._losses = LossLog(self.trainer)
+        self._losses = LossLog(self)
         self._graph: GraphedLoss | None = None
+        if isinstance(wrapper := self.trainer.strategy.model, DistributedDataParallel) and not wrapper._comm_hooks:
+            wrapper.register_comm_hook(None, ranks.average_gradients)
 
     def on_train_start(self) -> None:
         if self.average is not None:
@@ -139,8 +148,12 @@ class EpisodicMethod(Method, Generic[P]):
     def training_step(self, batch: TrainingBatch, batch_index: int) -> Tensor:
         # float16 scales its loss before the backward pass, and some timm models read tensors on the host.
         graphed = self.capturable and self.trainer.precision != "16-mixed" and not is_timm(self.backbone)
-        if self._graph is None and graphed and self.device.type == "cuda":
+        alone = isinstance(self.trainer.strategy, SingleDeviceStrategy)  # DDP works on streams of its own.
+        if self._graph is None and graphed and alone and self.device.type == "cuda":
             self._graph = GraphedLoss(self.batch_loss, self.predictor, batch)
+        if self._graph is None:  # Dropout must draw the same numbers in a resumed run, and others in each process.
+            stream = generator(self.data.seed, "torch", self.data.episodes_seen + ranks.rank())
+            torch.manual_seed(int(stream.integers(2**63)))
         loss = (self._graph or self.batch_loss)(*batch)
         self._losses.add(loss)
         return loss
@@ -169,13 +182,21 @@ class EpisodicMethod(Method, Generic[P]):
 
     def on_validation_start(self) -> None:
         self._require_finite()
+        ranks.copy_from_first(self.buffers())  # Each process has moved batch norm's statistics by its own episodes.
         self._features = self._embed("val", self.trainer)
+        self._right_of = torch.zeros(2, dtype=torch.float64, device=self.device)
 
-    def validation_step(self, batch: EvaluationBatch, batch_index: int) -> None:
-        tasks, labels = self.data.shape.split(self._features[batch.rows])
-        with torch.autocast(self.device.type, enabled=False):
-            self.val_accuracy.update(self.tested.scores(tasks).flatten(0, 1), labels.flatten())
-        self.log("val/accuracy", self.val_accuracy, prog_bar=True)
+    def validation_step(self, batch: EvaluationBatch | None, batch_index: int) -> None:
+        if batch is not None:
+            tasks, labels = self.data.shape.split(self._features[batch.rows])
+            with torch.autocast(self.device.type, enabled=False):
+                self._right_of[0] += (checked(self.tested.scores(tasks)).argmax(-1) == labels).sum()
+            self._right_of[1] += labels.numel()
+
+    def on_validation_epoch_end(self) -> None:
+        right, rows = ranks.add_up(self._right_of)
+        if not self.trainer.sanity_checking:
+            self.record({"val/accuracy": float(right / rows)}, self.global_step - 1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._require_finite()
@@ -184,8 +205,9 @@ class EpisodicMethod(Method, Generic[P]):
     @torch.no_grad()
     def calibrated_model(self, trainer: Trainer) -> SavedModel:
         self.to(trainer.strategy.root_device).eval()
+        ranks.copy_from_first(self.buffers())
         features, shape = self._embed("val", trainer), self.data.shape
-        outcomes = [self._outcome(features, batch) for batch in self.data.val_dataloader()]
+        outcomes = [self._outcome(features, batch) for batch in self.data.evaluation_batches("val")]
         rows = ((x.prediction.scores, x.prediction.uncertainty, x.labels) for x in outcomes)
         scores, variance, labels = map(torch.cat, zip(*rows, strict=True))
         temperature = fit_temperature(scores, labels)
@@ -201,8 +223,8 @@ class EpisodicMethod(Method, Generic[P]):
         self._features = self._embed("test", self.trainer)
         self._outliers = {stage: self._embed(stage, self.trainer) for stage in self.data.outliers}
 
-    def test_step(self, batch: EvaluationBatch, batch_index: int) -> dict[str, Outcome]:
-        return {"outcome": self._outcome(self._features, batch)}
+    def test_step(self, batch: EvaluationBatch | None, batch_index: int) -> dict[str, Outcome]:
+        return {} if batch is None else {"outcome": self._outcome(self._features, batch)}
 
     def first_test_episode(self) -> Tensor:
         """After `test`: its features, sorted by class, [rows, D]."""
@@ -211,14 +233,13 @@ class EpisodicMethod(Method, Generic[P]):
     @torch.no_grad()
     def _embed(self, stage: str, trainer: Trainer) -> Tensor:
         """The features of a split's rows, [N, D]. Rows that no episode uses stay zero."""
-        table = torch.empty(0)
+        like = next(self.tested.parameters())
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        table = like.new_zeros(len(self.data.stores.arrays[stage]), self.tested.width, dtype=dtype)
         for rows, inputs in self.data.evaluation_inputs(stage):
             with trainer.precision_plugin.forward_context():
-                features = self.tested.embed(inputs)
-            if not len(table):
-                table = features.new_zeros(len(self.data.stores.arrays[stage]), features.shape[1])
-            table[rows] = features
-        return table
+                table[rows] = self.tested.embed(inputs).to(dtype)
+        return ranks.add_up(table)
 
     def _outcome(self, features: Tensor, batch: EvaluationBatch) -> Outcome:
         tasks, labels = self.data.shape.split(features[batch.rows])
@@ -229,5 +250,6 @@ class EpisodicMethod(Method, Generic[P]):
 
     def _require_finite(self) -> None:
         self._losses.flush()
-        if not torch.cat([tensor.flatten() for tensor in self.predictor.state_dict().values()]).isfinite().all():
+        weights = torch.cat([tensor.flatten() for tensor in self.predictor.state_dict().values()])
+        if ranks.add_up((~weights.isfinite()).sum()):
             raise diverged(f"the weights are not finite after step {self.global_step:,}")

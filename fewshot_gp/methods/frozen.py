@@ -32,7 +32,7 @@ class FrozenFeatureMethod(Method):
 
     data_class = FeatureData
     trainer_defaults: ClassVar[dict[str, Any]] = {"max_epochs": 1, "log_every_n_steps": 1}
-    resumable = False  # The features are cached, and tuning again is quick.
+    shares_fit = False  # Every step needs all the rows.
     uses_validation = True
 
     def __init__(self) -> None:
@@ -91,10 +91,20 @@ class FrozenFeatureMethod(Method):
     def configure_optimizers(self) -> Optimizer | None:
         return self.tuner.make_optimizer()
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["tuner"] = self.tuner.progress()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.tuner.resume(checkpoint["tuner"])
+        self.trainer.should_stop = self.tuner.converged
+
     def training_step(self, batch: Tensor, batch_index: int) -> None:
         optimizer, step = cast(Optimizer, self.optimizers()), self.global_step
-        for name, value in self.tuner.step(optimizer).items():
-            self.log(f"train/{name}", value, prog_bar=True)
+        values, every = self.tuner.step(optimizer), self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and (step + 1) % every == 0:
+            self.record({f"train/{name}": value for name, value in values.items()}, step)
         if self.global_step == step:  # Lightning counts an optimizer's steps, and a search takes none.
             optimizer.step()
         if self.tuner.converged:
@@ -117,7 +127,9 @@ class FrozenFeatureMethod(Method):
     def tested(self) -> FeaturePredictor:
         return self.predictor
 
-    def test_step(self, batch: FeatureBatch, batch_index: int) -> dict[str, Outcome]:
+    def test_step(self, batch: FeatureBatch | None, batch_index: int) -> dict[str, Outcome]:
+        if batch is None:
+            return {}
         with torch.autocast(self.device.type, enabled=False):
             prediction = self.predictor.predict(batch.features, batch.items)
         outcome = Outcome(prediction, batch.labels, batch.features.prior, stage=batch.stage)

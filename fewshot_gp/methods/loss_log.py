@@ -4,26 +4,24 @@ import math
 from statistics import fmean
 
 import torch
-from pytorch_lightning import Trainer
 from torch import Tensor
 
-from fewshot_gp.errors import FewShotError
+from fewshot_gp import ranks
+from fewshot_gp.methods.base import Method
 
-_NAME = "train/loss"
 
-
-def diverged(cause: str) -> FewShotError:
-    return FewShotError(
+def diverged(cause: str) -> ranks.SharedError:
+    return ranks.SharedError(
         f"Training diverged: {cause}. Any checkpoints are from before that, and are kept. "
         "Try a lower --model.lr, or --trainer.precision 32."
     )
 
 
 class LossLog:
-    """Logs the mean loss of every `trainer.log_every_n_steps` steps, and refuses one that is not finite."""
+    """Logs the mean loss, over all processes, of every `trainer.log_every_n_steps` steps. It must be finite."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, method: Method) -> None:
+        self.method, self.trainer = method, method.trainer
         self._unread: list[tuple[int, Tensor]] = []
         self._unlogged: list[float] = []
 
@@ -37,13 +35,10 @@ class LossLog:
             return
         steps, losses = zip(*self._unread, strict=True)
         self._unread, every = [], self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        for step, loss in zip(steps, torch.stack(losses).tolist(), strict=True):
+        for step, loss in zip(steps, (ranks.add_up(torch.stack(losses)) / ranks.count()).tolist(), strict=True):
             if not math.isfinite(loss):
                 raise diverged(f"the loss of step {step + 1:,} is {loss}")
             self._unlogged.append(loss)
             if every and (step + 1) % every == 0:
-                mean, self._unlogged = fmean(self._unlogged), []
-                self.trainer.progress_bar_metrics[_NAME] = mean
-                self.trainer.callback_metrics[_NAME] = torch.tensor(mean)
-                for logger in self.trainer.loggers:
-                    logger.log_metrics({_NAME: mean, "epoch": self.trainer.current_epoch}, step)
+                self.method.record({"train/loss": fmean(self._unlogged)}, step)
+                self._unlogged = []

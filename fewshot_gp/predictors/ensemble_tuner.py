@@ -28,6 +28,8 @@ _THRESHOLD_ROWS = 1200
 class EnsembleTuner(Tuner):
     """L-BFGS on the folds' summed, class-balanced cross-entropy plus `½‖t‖²`. A step is one iteration."""
 
+    remembered = ("_small_steps",)
+
     def __init__(self, train: Examples, steps: int = 30) -> None:
         super().__init__()
         self.train_set = train

@@ -56,6 +56,8 @@ class LinearSearch(Tuner):
     The most accurate setting wins, and the earlier one on a tie. Its held-out scores give the temperature.
     """
 
+    remembered = ("results",)
+
     def __init__(
         self,
         fit: Callable[[Examples, float], LinearPredictor],
@@ -67,7 +69,7 @@ class LinearSearch(Tuner):
         self.fit_one, self.settings, self.train_set, self.validation = fit, settings, train, validation
         self.folds = [] if validation is not None else make_folds(train)
         self.steps = len(settings) if validation is not None or self.folds else 1
-        self.results: list[tuple[float, float, HeldOut]] = []  # Each setting's accuracy, temperature and rows.
+        self.results: list[tuple[float, float, dict[str, Tensor]]] = []  # Accuracy, temperature and held-out rows.
 
     def step(self, optimizer: Optimizer | None) -> dict[str, float]:
         train, setting = self.train_set, self.settings[len(self.results)]
@@ -82,7 +84,7 @@ class LinearSearch(Tuner):
         accuracy, temperature = float((scores.argmax(-1) == labels).double().mean()), fit_temperature(scores, labels)
         weights = torch.cat([fold.weights for fold in self.folds]) if self.folds else None
         probabilities = log_softmax_link(scores.double(), temperature).exp()
-        self.results.append((accuracy, temperature, HeldOut.of(probabilities, labels, weights=weights)))
+        self.results.append((accuracy, temperature, HeldOut.of(probabilities, labels, weights=weights).tensors()))
         return {"setting": setting, "held_out_accuracy": accuracy}
 
     def predictor(self) -> LinearPredictor:
@@ -91,5 +93,6 @@ class LinearSearch(Tuner):
             return self.fit_one(self.train_set, self.settings[0])
         best = max(range(len(self.results)), key=lambda position: self.results[position][0])
         model = self.fit_one(self.train_set, self.settings[best])
-        _, model.temperature, model.held_out = self.results[best]
+        _, model.temperature, rows = self.results[best]
+        model.held_out = HeldOut.from_tensors(rows)
         return model

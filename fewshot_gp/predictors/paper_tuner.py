@@ -33,6 +33,8 @@ class PaperTuner(Tuner):
     `clip` if there is a prior, else `zero`. The final posterior uses all of `train`, and none of `validation`.
     """
 
+    remembered = ("_taken",)
+
     def __init__(
         self,
         train: Examples,

@@ -1,7 +1,7 @@
 """Fitting on frozen features, one step at a time."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,10 +15,19 @@ class Tuner(nn.Module, ABC):
     Attributes:
         steps: The most steps that it takes; at least 1.
         converged: Set once further steps would change nothing that matters.
+        remembered: The other attributes that steps change, apart from parameters. They hold tensors and plain values.
     """
 
     steps: int
     converged: bool = False
+    remembered: ClassVar[tuple[str, ...]] = ()
+
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the parameters and the optimizer."""
+        return {name: getattr(self, name) for name in ("converged", *self.remembered)}
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        vars(self).update(progress)
 
     def make_optimizer(self) -> Optimizer | None:
         """None for a search that follows no gradient."""

@@ -1,52 +1,12 @@
 """Callbacks that every run has."""
 
-import math
 import time
-from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from pytorch_lightning.callbacks import ProgressBar
 
 from fewshot_gp.progress import progress
-from fewshot_gp.runs.folder import RunFolder
-
-_CHECKPOINT_STEPS = 100
-
-
-def checkpointing(folder: RunFolder, monitor: str | None) -> list[Callback]:
-    """`last.ckpt` every 100 steps, and `best.ckpt` whenever validation improves on `monitor`."""
-    last = LastCheckpoint(folder.last_checkpoint)
-    if monitor is None:
-        return [last]
-    best = ModelCheckpoint(
-        folder.checkpoints, "best", monitor, mode="max", save_on_train_epoch_end=False, enable_version_counter=False
-    )
-    return [ValidateLastStep(), best, last]
-
-
-class LastCheckpoint(Checkpoint):
-    """Saves after a step's validation. Lightning's own saves before it, and a resumed run then skips it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._due = path, False
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._due |= trainer.global_step % _CHECKPOINT_STEPS == 0
-        may_validate = trainer.should_stop or (batch_idx + 1) % (trainer.val_check_batch or math.inf) == 0
-        if not may_validate:
-            self._save_if_due(trainer)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_if_due(trainer)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_if_due(trainer)
-
-    def _save_if_due(self, trainer: Trainer) -> None:
-        if self._due:
-            trainer.save_checkpoint(self.path)
-        self._due = False
 
 
 class ValidateLastStep(Callback):

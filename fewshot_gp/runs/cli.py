@@ -1,6 +1,7 @@
 """The command line: LightningCLI with flat `model.*` and `data.*` keys for the method that the configs name."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -8,7 +9,6 @@ import torch
 import yaml
 from pytorch_lightning import Callback, Trainer, seed_everything
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
-from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from fewshot_gp.calibration.decisions import Policy
@@ -17,7 +17,9 @@ from fewshot_gp.errors import FewShotError, brief, choose
 from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
+from fewshot_gp.runs.checkpoints import WholeCheckpoints
 from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_names
+from fewshot_gp.runs.csv_log import CSVLog
 from fewshot_gp.runs.folder import RunFolder, experiment_name
 from fewshot_gp.runs.from_model import GivenModel
 from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error
@@ -45,7 +47,7 @@ class FewShotCLI(LightningCLI):
     datamodule: FewShotData
 
     def __init__(self, args: list[str], command: str = "train") -> None:
-        arguments = read_arguments(args)
+        self.args, arguments = list(args), read_arguments(args)
         self.files = [argument.path for argument in arguments if isinstance(argument, ConfigFile)]
         self.given = GivenModel.named_in(arguments)
         if self.given is not None:
@@ -83,12 +85,14 @@ class FewShotCLI(LightningCLI):
         add("--seed", type=int, default=0, help="Decides splits, episodes and initial weights.")
         add("--output_dir", type=str | None, help="The run's folder. By default, one under runs/ named for the config.")
         add("--overwrite", type=bool, default=False, help="Delete the run in that folder, and start again.")
+        add("--checkpoint_steps", type=int, default=100, help="The most steps between two checkpoints.")
         add("--from_model", type=str | None, help="A saved model/ folder to test on this run's data, without training.")
         add("--coverage", type=float, default=Policy.coverage, help="The share of sets that should hold the class.")
         add(
             "--abstain_rate", type=float, default=Policy.abstain_rate, help="The most of held-out images to abstain on."
         )
         add("--report", type=bool, default=True, help="Whether to draw the figures, and write report.html.")
+        add("--download_only", type=bool, default=False, help="Fetch the data and weights, and stop.")
         if issubclass(self.method, EpisodicMethod):
             networks = "conv4, conv6, resnet10, timm:NAME, or a frozen encoder such as hf:facebook/dinov2-small."
             add("--backbone", type=str, default="conv4", help=networks)
@@ -127,15 +131,17 @@ class FewShotCLI(LightningCLI):
         if self.given is not None:
             self.given.require_outside(self.folder.model)
 
-        name_wandb_runs(self.config.trainer.logger, experiment, self.config.seed, self.folder.logs)
+        name_wandb_runs(self.config.trainer.logger, experiment, self.config.seed, self.folder)
+        if self.config.checkpoint_steps < 1:
+            raise FewShotError(f"checkpoint_steps must be at least 1, but it is {self.config.checkpoint_steps}.")
         self.config_init = self.parser.instantiate(self.config)
         self.policy = Policy(self.config.coverage, self.config.abstain_rate)
         self.datamodule = self.method.data_class(**self.config_init.data, seed=self.config.seed)
         supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
         self.model = self.method(**supplied, **self.config_init.get("model", {}))
 
-    def build_trainer(self, callbacks: list[Callback]) -> Trainer:
-        """The configured Trainer, with `callbacks` before the user's own."""
+    def build_trainer(self, callbacks: list[Callback], part_of: Trainer | None = None) -> Trainer:
+        """The configured Trainer, with `callbacks` before the user's own. With `part_of`, for this process alone."""
         options = dict(self.config_init.trainer.items(branches=True, nested=False))
         own = options["callbacks"] or []
         options["callbacks"] = callbacks + (own if isinstance(own, list) else [own])
@@ -144,11 +150,23 @@ class FewShotCLI(LightningCLI):
             options["accelerator"] = "cpu"  # Not Apple's MPS, which has no float64.
         if (given := options["logger"]) is not False:  # The report draws its curves from the CSV files.
             loggers = [] if given in (None, True) else given if isinstance(given, list) else [given]
-            options["logger"] = [CSVLogger(self.folder.logs, name=""), *loggers]
+            options["logger"] = [CSVLog(self.folder.logs), *loggers]
+        if isinstance(
+            options["strategy"], str
+        ):  # These differ only in how processes start, which is not Lightning's job.
+            options["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", options["strategy"])
+        if part_of is not None:
+            device = part_of.strategy.root_device
+            devices = 1 if device.type == "cpu" else [device.index]
+            options |= {"strategy": "auto", "num_nodes": 1, "devices": devices, "logger": part_of.loggers or False}
         try:
-            return Trainer(**options)
+            trainer = Trainer(**options)
         except (MisconfigurationException, ValueError, RuntimeError) as error:
             raise refused_by_lightning(error) from error
+        trainer.strategy.checkpoint_io = WholeCheckpoints()
+        # Lightning's handlers save and talk to other processes in mid-step, and exit with 0. See `stopping`.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        return trainer
 
 
 def refused_by_lightning(error: Exception) -> FewShotError:

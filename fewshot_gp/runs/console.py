@@ -1,17 +1,17 @@
 """What a command prints: messages, errors and the closing summary."""
 
 import logging
-import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 from tqdm import tqdm
 
-from fewshot_gp.errors import FewShotError
+from fewshot_gp.errors import FewShotError, explain
+from fewshot_gp.ranks import SharedError
+from fewshot_gp.runs.stopping import Stopped, on_signals, stop_now
 
 _log = logging.getLogger("fewshot_gp")
 
@@ -22,6 +22,7 @@ _NOISE = (
     r".*configure_optimizers` returned `None`",
     r"You're resuming from a checkpoint that ended before the epoch ended",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"The `srun` command is available on your system but is not used",
 )
 
 
@@ -61,6 +62,24 @@ def collect_warnings() -> Iterator[Warnings]:
 
 
 @contextmanager
+def muted(mute: bool) -> Iterator[None]:
+    """For a process that would only repeat the first one's messages. It still prints an error of its own."""
+    if not mute:
+        yield
+        return
+    level = _log.level
+    _log.setLevel(logging.ERROR)
+    try:
+        yield
+    except SharedError as error:
+        raise SystemExit(1) from error
+    except Stopped as error:
+        raise SystemExit(128 + error.number) from error
+    finally:
+        _log.setLevel(level)
+
+
+@contextmanager
 def command() -> Iterator[None]:
     """Print messages, and turn a problem that the user can fix into one message and a non-zero exit."""
     _log.setLevel(logging.INFO)
@@ -68,16 +87,16 @@ def command() -> Iterator[None]:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     try:
-        with _attached(_Printer()), warnings.catch_warnings():
+        with _attached(_Printer()), warnings.catch_warnings(), on_signals(stop_now):
             for pattern in _NOISE:
                 warnings.filterwarnings("ignore", pattern)
             yield
     except (FewShotError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {explain(error)}", file=sys.stderr)
         raise SystemExit(1) from error
-    except (SIGTERMException, KeyboardInterrupt) as error:  # Lightning's would exit with status 0.
+    except Stopped as error:
         print("Stopped before the end. Run the same command to carry on.", file=sys.stderr)
-        raise SystemExit(128 + (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)) from error
+        raise SystemExit(128 + error.number) from error
     finally:
         _log.propagate = True
 

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from fewshot_gp.errors import FewShotError, brief, listing
-from fewshot_gp.files import read_json, read_versioned, remove, value_digest, write_json, write_text
+from fewshot_gp.errors import FewShotError, brief, explain, listing
+from fewshot_gp.files import read_json, read_versioned, remove, remove_leftovers, value_digest, write_json, write_text
 from fewshot_gp.version import __version__
 
 FORMAT_VERSION = 1
@@ -21,6 +21,8 @@ _INCIDENTAL = {
     "output_dir",
     "overwrite",
     "report",
+    "download_only",
+    "checkpoint_steps",
     *(f"data.{key}" for key in ("root", "cache_dir", "download", "num_workers", "batch_size")),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
     *(f"trainer.{key}" for key in ("logger", "log_every_n_steps", "profiler")),
@@ -54,7 +56,6 @@ class RunFolder:
         self.metrics_file, self.model = self.path / METRICS, self.path / "model"
         self.logs, self.page, self._curves = self.path / "logs", self.path / "report.html", self.path / CURVES
         self.checkpoints = self.path / "checkpoints"
-        self.best_checkpoint, self.last_checkpoint = self.checkpoints / "best.ckpt", self.checkpoints / "last.ckpt"
         self._config_file, self._record = self.path / "config.yaml", self.path / RECORD
         # The mark of a finished run comes first, so that a folder which is half cleared never looks finished.
         self._contents = [self.metrics_file, self.model, self.checkpoints, self.logs, self._config_file]
@@ -87,6 +88,12 @@ class RunFolder:
             )
         return finished
 
+    def is_begun(self) -> bool:
+        """Whether what is here belongs to an earlier start of this very run, and is to be kept."""
+        if self.overwrite or not self._record.is_file():
+            return False
+        return read_versioned(self._record, FORMAT_VERSION)["identity"] == self.identity
+
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Keep other processes out of the folder, clear what is to be redone, and write the config."""
@@ -100,8 +107,10 @@ class RunFolder:
         with lock:
             if self.is_done():
                 raise FewShotError(f"Another process has just finished this run in {self.path}.")
-            for path in self._contents if self.overwrite else [self.model, self.page]:
+            for path in [self.model, self.page] if self.is_begun() else self._contents:
                 remove(path)
+            for folder in (self.path, self.checkpoints):
+                remove_leftovers(folder)
             self._write_record()
             # Repeating the saved config must never overwrite unasked.
             config = self.config | {"output_dir": str(self.path), "overwrite": False}
@@ -109,7 +118,7 @@ class RunFolder:
             try:
                 yield
             except Exception as error:
-                self._write_record(error=brief(error))
+                self._write_record(error=explain(error) if isinstance(error, OSError) else brief(error))
                 raise
 
     def finish(self, metrics: dict[str, float], curves: dict[str, Any], **record: Any) -> None:

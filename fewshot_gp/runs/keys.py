@@ -22,7 +22,10 @@ _TYPE_WORDS = {
     "list": 'a list, written as "[first, second]",',
     "NoneType": "null",
 }
-_TOP_LEVEL = {"method", "seed", "output_dir", "overwrite", "from_model", "coverage", "abstain_rate", "report"}
+_TOP_LEVEL = {
+    *("method", "seed", "output_dir", "overwrite", "checkpoint_steps"),
+    *("from_model", "coverage", "abstain_rate", "report", "download_only"),
+}
 
 
 def keys_of(method: type[Method]) -> set[str]:

@@ -14,4 +14,6 @@ def launch(name: Literal["train", "prepare"], args: list[str] | None) -> None:
 
     with command():
         cli = FewShotCLI(sys.argv[1:] if args is None else args, name)
-        print(lifecycle.run(cli) if name == "train" else lifecycle.prepare(cli))
+        stage = lifecycle.fetch if cli.config.download_only else lifecycle.run if name == "train" else lifecycle.prepare
+        if closing := stage(cli):
+            print(closing)

@@ -2,59 +2,40 @@
 
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from fewshot_gp import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.callbacks import OutlierBoard, Scoreboard
 from fewshot_gp.predictors.saved import SavedModel
-from fewshot_gp.runs.callbacks import Stopwatch, WholeRunProgress, checkpointing
+from fewshot_gp.runs.callbacks import Stopwatch, ValidateLastStep, WholeRunProgress
+from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
 from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
-from fewshot_gp.runs.console import collect_warnings, summary
+from fewshot_gp.runs.console import Warnings, collect_warnings, summary
 from fewshot_gp.runs.page import Findings, draw, write_page
+from fewshot_gp.runs.processes import processes
+from fewshot_gp.runs.stopping import on_signals
 from fewshot_gp.runs.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
 
-def run(cli: FewShotCLI) -> str:
-    """Carry out the run, unless it has finished before. Returns the closing summary."""
-    folder, data = cli.folder, cli.datamodule
+def run(cli: FewShotCLI) -> str | None:
+    """Carry out the run, unless it has finished before. Returns the closing summary, in the first process."""
+    folder = cli.folder
     if folder.is_done():
         title = "This run has already finished. Add --overwrite true to redo it."
         return summary(title, folder.metrics(), folder.warnings(), folder.path)
-
-    stopwatch = Stopwatch()
-    boards = [Scoreboard(cli.policy), *(OutlierBoard(stage, cli.policy) for stage in data.outliers)]
-    bar = [] if cli.config.trainer.enable_progress_bar is False else [WholeRunProgress()]
-    trainer = cli.build_trainer([stopwatch, *boards, *checkpointing(folder, cli.model.monitor), *bar])
-    _check(trainer)
-    tracker = Tracker(trainer)
-    with collect_warnings() as warnings:
-        # The folder is untouched until the method has accepted the data, so bad input destroys nothing.
-        given = _load(cli, trainer.strategy.root_device, trainer)
-        stopwatch.start()
-        if given is None:
-            cli.model.connect(data, trainer)
-        else:
-            given = cli.model.carry_over(given, data, trainer)
-        with folder.claim(), tracker.tracking(cli.settings):
-            replace(given or _fit(cli, trainer), policy=cli.policy).save(folder.model)
-            del given
-            metrics = {"fit_seconds": stopwatch.seconds, "test_seconds": _test(cli, trainer)}
-            metrics = {key: x for board in boards for key, x in board.results.items()} | metrics
-            curves = {key: x for board in boards for key, x in board.curves.items()}
-            title, figures = f"{cli.model.name} on {data.describe()}", {}
-            if cli.config.report:
-                findings = Findings(title, metrics, curves, cli.model.kernel_matrices(), cli.policy, warnings.messages)
-                figures = draw(findings, data, folder.logs)
-                write_page(folder.page, findings, figures, data)
-            tracker.publish(metrics | _best_validation(cli, trainer), figures, trainer.global_step)
-            folder.finish(metrics, curves, warnings=warnings.messages, departures=warnings.departures, task=data.task())
-    return summary(title, metrics, warnings.messages, folder.path)
+    unfinished = _Run(cli)
+    with processes(unfinished.trainer, cli.args), collect_warnings() as warnings:
+        return unfinished.carry_out(warnings)
 
 
 def prepare(cli: FewShotCLI) -> str:
@@ -65,6 +46,15 @@ def prepare(cli: FewShotCLI) -> str:
     return f"Ready: {cli.datamodule.describe()}. The cache is {cli.datamodule.cache_dir}."
 
 
+def fetch(cli: FewShotCLI) -> str:
+    """Download the run's data and weights, and encode nothing."""
+    cli.model.declare_needs(cli.datamodule, None, None if cli.given is None else SavedModel.load(cli.given.folder))
+    cli.datamodule.fetch()
+    if cli.given is None:
+        cli.model.fetch()
+    return "The data and the weights are at hand."
+
+
 def _load(cli: FewShotCLI, device: torch.device, trainer: Trainer | None = None) -> SavedModel | None:
     """Load the data, and the model that `--from_model` names, if any."""
     given = None if cli.given is None else SavedModel.load(cli.given.folder, device)
@@ -73,9 +63,105 @@ def _load(cli: FewShotCLI, device: torch.device, trainer: Trainer | None = None)
     return given
 
 
+class _Run:
+    """Every process goes through `carry_out`. Only the first writes files."""
+
+    def __init__(self, cli: FewShotCLI) -> None:
+        self.cli, self.folder, self.model, self.data = cli, cli.folder, cli.model, cli.datamodule
+        self.stopwatch = Stopwatch()
+        self.boards = [Scoreboard(cli.policy), *(OutlierBoard(stage, cli.policy) for stage in self.data.outliers)]
+        self.checkpoints = Checkpoints(self.folder.checkpoints, self.model.monitor, cli.config.checkpoint_steps)
+        self.callbacks: list[Callback] = [self.stopwatch, *self.boards, self.checkpoints]
+        if self.model.monitor is not None:
+            self.callbacks.append(ValidateLastStep())
+        if cli.config.trainer.enable_progress_bar is not False:
+            self.callbacks.append(WholeRunProgress())
+        self.trainer = cli.build_trainer(self.callbacks)
+        _check(self.trainer)
+
+    def carry_out(self, warnings: Warnings) -> str | None:
+        fitter, tracker = self._fitter(), Tracker(self.trainer, self.folder.logs)
+        with ExitStack() as stack:
+            # The folder is untouched until the method has accepted the data, so bad input destroys nothing.
+            with ranks.together():
+                model = _load(self.cli, self.trainer.strategy.root_device, self.trainer)
+                self.stopwatch.start()
+                if model is None:
+                    self.model.connect(self.data, fitter)
+                else:
+                    model = self.model.carry_over(model, self.data, self.trainer)
+            with ranks.together():
+                resume = None
+                if ranks.is_first():
+                    stack.enter_context(self.folder.claim())
+                    stack.enter_context(tracker.tracking(self.cli.settings))
+                    resume = newest_whole(self.folder.checkpoints)
+                resume = ranks.exchange(resume)[0]
+            if model is None and fitter is self.trainer:
+                model = self._fit(fitter, resume)
+            with ranks.together():
+                if ranks.is_first():
+                    model = model or self._fit(fitter or self.trainer, resume)
+                    replace(model, policy=self.cli.policy).save(self.folder.model)
+            del model
+            times = {"fit_seconds": self.stopwatch.seconds, "test_seconds": self._test()}
+            with ranks.together():
+                closing = self._finish(times, tracker, warnings) if ranks.is_first() else None
+        return closing
+
+    def _fitter(self) -> Trainer | None:
+        """What fits in this process, if anything."""
+        if self.model.shares_fit or isinstance(self.trainer.strategy, SingleDeviceStrategy):
+            return self.trainer
+        return self.cli.build_trainer(self.callbacks, self.trainer) if ranks.is_first() else None
+
+    def _fit(self, trainer: Trainer, resume: Path | None) -> SavedModel:
+        """Train, or carry on training, and calibrate the parameters that are to be tested."""
+        if resume:
+            log.info(f"Resuming from {resume}")
+        with on_signals(self.checkpoints.request_stop):
+            try:
+                trainer.fit(self.model, datamodule=self.data, ckpt_path=resume, weights_only=True)
+            except MisconfigurationException as error:
+                raise refused_by_lightning(error) from error
+            self.checkpoints.finish(trainer)
+        if best := self.checkpoints.best:
+            self.model.load_state_dict(best["weights"])
+            log.info(f"Validation chose the checkpoint of step {best['step']:,}.")
+        elif self.model.monitor is not None:
+            log.warning("The trainer.* settings left no validated checkpoint, so the last weights are tested.")
+        return self.model.calibrated_model(trainer)
+
+    def _test(self) -> float:
+        """Test the model as it was saved. Returns the seconds that this took."""
+        trainer, start = self.trainer, time.perf_counter()
+        with ranks.together():
+            self.model.adopt(SavedModel.load(self.folder.model, trainer.strategy.root_device))
+        if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
+            log.warning(
+                "The trainer.* settings limit the test, so its figures may not cover the whole test set.",
+                extra=DEPARTURE,
+            )
+        trainer.test(self.model, datamodule=self.data, verbose=False)
+        return time.perf_counter() - start
+
+    def _finish(self, times: dict[str, float], tracker: Tracker, warnings: Warnings) -> str:
+        cli, folder, data = self.cli, self.folder, self.data
+        metrics = {key: x for board in self.boards for key, x in board.results.items()} | times
+        curves = {key: x for board in self.boards for key, x in board.curves.items()}
+        title, figures = f"{self.model.name} on {data.describe()}", {}
+        if cli.config.report:
+            findings = Findings(title, metrics, curves, self.model.kernel_matrices(), cli.policy, warnings.messages)
+            figures = draw(findings, data, folder.logs)
+            write_page(folder.page, findings, figures, data)
+        # What a sweep may maximise without touching the test set.
+        best = {f"{self.model.monitor}_best": self.checkpoints.best["score"]} if self.checkpoints.best else {}
+        tracker.publish(metrics | best, figures, self.trainer.global_step)
+        folder.finish(metrics, curves, warnings=warnings.messages, departures=warnings.departures, task=data.task())
+        return summary(title, metrics, warnings.messages, folder.path)
+
+
 def _check(trainer: Trainer) -> None:
-    if trainer.world_size > 1:
-        raise FewShotError("A run uses one process. Set --trainer.devices 1, and run seeds side by side instead.")
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         raise FewShotError("Calibration and metrics need float64. Set --trainer.accelerator to cpu or cuda.")
     if trainer.precision in ("16-true", "bf16-true"):
@@ -84,41 +170,8 @@ def _check(trainer: Trainer) -> None:
         )
     if trainer.limit_test_batches == 0:
         raise FewShotError("trainer.limit_test_batches is 0, but a run ends with its test. Remove the key.")
-
-
-def _fit(cli: FewShotCLI, trainer: Trainer) -> SavedModel:
-    """Train, or carry on training, and calibrate the parameters that are to be tested."""
-    folder, model = cli.folder, cli.model
-    resume = folder.last_checkpoint if model.resumable and folder.last_checkpoint.exists() else None
-    if resume:
-        log.info(f"Resuming from {resume}")
-    try:
-        trainer.fit(model, datamodule=cli.datamodule, ckpt_path=resume, weights_only=True)
-    except MisconfigurationException as error:
-        raise refused_by_lightning(error) from error
-    trainer.save_checkpoint(folder.last_checkpoint)
-    if model.monitor is not None and folder.best_checkpoint.exists():
-        best = torch.load(folder.best_checkpoint, map_location="cpu", weights_only=True)
-        model.load_state_dict(best["state_dict"])
-        log.info(f"Validation chose the checkpoint of step {best['global_step']:,}.")
-    elif model.monitor is not None:
-        log.warning("The trainer.* settings left no validated checkpoint, so the last weights are tested.")
-    return model.calibrated_model(trainer)
-
-
-def _test(cli: FewShotCLI, trainer: Trainer) -> float:
-    """Test the model as it was saved. Returns the seconds that this took."""
-    start = time.perf_counter()
-    cli.model.adopt(SavedModel.load(cli.folder.model, trainer.strategy.root_device))
-    if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
-        log.warning(
-            "The trainer.* settings limit the test, so its figures may not cover the whole test set.", extra=DEPARTURE
+    if foreign := sorted(Path(trainer.default_root_dir).glob("hpc_ckpt_*")):
+        raise FewShotError(
+            f"Under SLURM, Lightning would load {foreign[0]}, which is another program's. "
+            "Move it, or choose another --output_dir or --trainer.default_root_dir."
         )
-    trainer.test(cli.model, datamodule=cli.datamodule, verbose=False)
-    return time.perf_counter() - start
-
-
-def _best_validation(cli: FewShotCLI, trainer: Trainer) -> dict[str, float]:
-    """What a sweep may maximise without touching the test set."""
-    scores = [getattr(callback, "best_model_score", None) for callback in trainer.checkpoint_callbacks]
-    return next(({f"{cli.model.monitor}_best": float(score)} for score in scores if score is not None), {})

@@ -1,9 +1,7 @@
 """`report.html`: one run's figures, in one file that needs no network."""
 
 import base64
-import csv
 import io
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +12,9 @@ from torch import Tensor
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.base import Answer, FewShotData
 from fewshot_gp.evaluation import plots
-from fewshot_gp.files import read_text, write_text
+from fewshot_gp.files import write_text
 from fewshot_gp.images import ImageRef, read_image
+from fewshot_gp.runs.csv_log import read_training_logs
 
 _MISTAKES_SHOWN = 12
 _THUMBNAIL = 160
@@ -65,18 +64,6 @@ def draw(findings: Findings, data: FewShotData, logs: Path) -> dict[str, bytes]:
     if len(matrices) > 1:
         figures["kernel/sum"] = plots.kernel_matrix(sum(matrices[1:], matrices[0]))
     return figures
-
-
-def read_training_logs(logs: Path) -> dict[str, dict[int, float]]:
-    """Each training and validation curve's values by step. A later start replaces the steps that it repeats."""
-    series: dict[str, dict[int, float]] = defaultdict(dict)
-    for file in sorted(logs.glob("version_*/metrics.csv"), key=lambda file: (len(file.parent.name), file)):
-        for row in csv.DictReader(read_text(file).splitlines()):
-            for name, value in row.items():
-                # A killed run may have left half a line.
-                if value and None not in row.values() and str(name).startswith(("train/", "val/")):
-                    series[name][int(row["step"])] = float(value)
-    return dict(sorted(series.items()))
 
 
 def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: FewShotData) -> None:

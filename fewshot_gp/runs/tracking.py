@@ -11,23 +11,31 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import WandbLogger
 
 from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.files import read_text, write_text
+from fewshot_gp.runs.folder import RunFolder
+from fewshot_gp.runs.stopping import Stopped
+
+_ID = "wandb_id.txt"
 
 
-def name_wandb_runs(loggers: Any, group: str, seed: int, folder: Path) -> None:
-    """Fill in what a parsed `trainer.logger` leaves open: one group for an experiment's seeds, and where files go."""
+def name_wandb_runs(loggers: Any, group: str, seed: int, folder: RunFolder) -> None:
+    """Fill in what a parsed `trainer.logger` leaves open: a group for all seeds, a folder, an earlier start's id."""
     for logger in loggers if isinstance(loggers, list) else [loggers]:
         if str(getattr(logger, "class_path", "")).endswith(".WandbLogger"):
             given = logger.init_args
             given.group = given.group or group
             given.name = given.name or f"{group}-seed{seed}"
             if given.save_dir == "." and given.dir is None:
-                given.save_dir = str(folder)
+                given.save_dir = str(folder.logs.absolute())  # W&B's service may have another working folder.
+            if given.id is None and given.version is None and (folder.logs / _ID).exists() and folder.is_begun():
+                given.id = read_text(folder.logs / _ID)
 
 
 class Tracker:
     """Does nothing unless the trainer has a `WandbLogger`."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, logs: Path) -> None:
+        self.logs = logs
         self.loggers = [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)]
 
     @contextmanager
@@ -43,12 +51,17 @@ class Tracker:
                 raise FewShotError(
                     f"W&B cannot start: {brief(error)} Run 'wandb login', or set WANDB_MODE=offline and sync later."
                 ) from error
+            write_text(self.logs / _ID, run.id)
             # A sweep has set its own keys already.
             run.config.setdefaults({key: value for key, value in settings.items() if key != "trainer.logger"})
         exit_code = 1
         try:
             yield
             exit_code = 0
+        except Stopped:
+            for logger in self.loggers:
+                logger.experiment.mark_preempting()
+            raise
         finally:
             for logger in self.loggers:
                 logger.experiment.finish(exit_code)

@@ -105,7 +105,12 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         ([*CDKT, "--model.temperature", 0], "model.temperature must be"),
         ([*CDKT, "--model.temperature", 1, "-c", "methods/protonet.yaml"], "does not apply to the method protonet"),
         ([*CDKT, "--trainer.accelerator", "abacus"], "abacus"),
-        ([*CDKT, "--trainer.accelerator", "cpu", "--trainer.devices", 2], "one process"),
+        ([*CDKT, "--trainer.accelerator", "cpu", "--trainer.num_nodes", 2], "started by srun"),
+        (
+            [*CDKT, "--trainer.accelerator", "cpu", "--trainer.devices", 2, "--trainer.sync_batchnorm", "true"],
+            "only ddp",
+        ),
+        ([*CDKT, "--checkpoint_steps", 0], "at least 1"),
         ([*CDKT, "--trainer.precision", "bf16-true"], "bf16-mixed"),
         (["-c", "demo.yaml", "--backbone", "conv4"], "does not apply to the method gp_ensemble"),
         (["-c", "demo.yaml", "--data.test_episodes", 5], "does not apply"),

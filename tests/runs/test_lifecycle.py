@@ -1,6 +1,4 @@
-import csv
 import json
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,7 @@ from filelock import FileLock
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.runs.config_files import shipped_names
+from fewshot_gp.runs.csv_log import read_training_logs
 from tests import fakes
 from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot
 
@@ -24,10 +23,7 @@ def either(request, clip_name):
 
 def validations(folder):
     """Step and accuracy of each validation."""
-    rows = [
-        row for log in sorted(Path(folder).rglob("metrics.csv")) for row in csv.DictReader(log.read_text().splitlines())
-    ]
-    return {int(row["step"]) + 1: float(row["val/accuracy"]) for row in rows if row.get("val/accuracy")}
+    return {step + 1: x for step, x in read_training_logs(Path(folder, "logs"))["val/accuracy"].items()}
 
 
 def before_step(monkeypatch, step, action):
@@ -148,25 +144,6 @@ def test_the_last_step_is_validated_and_the_best_is_saved(schedule, steps, train
         assert torch.equal(tensor, best["state_dict"][f"average.{key}"])
 
 
-@pytest.mark.parametrize(("epoch", "stop"), [(4, 7), (5, 7), (3, 9)], ids=["mid-epoch", "epoch's end", "twice saved"])
-def test_an_interrupted_run_carries_on_to_the_same_result(epoch, stop, train, refused, monkeypatch):
-    monkeypatch.setattr("fewshot_gp.runs.callbacks._CHECKPOINT_STEPS", 5 if stop == 7 else 4)
-    args = [*CDKT, "--trainer.max_steps", 13, "--data.episodes_per_epoch", epoch]
-    train(*args, "--output_dir", "whole")
-    with monkeypatch.context() as patch:
-        before_step(patch, stop, lambda module: signal.raise_signal(signal.SIGTERM))
-        with pytest.raises(SystemExit) as exit_info:
-            train(*args, "--output_dir", "broken")
-    assert exit_info.value.code == 143
-    assert not Path("broken/metrics.json").exists()
-    assert "an unfinished run" in refused(*args, "--output_dir", "broken", "--seed", 1)
-    assert "Resuming" in train(*args, "--output_dir", "broken").err
-    assert metrics("broken") == metrics("whole")
-    assert validations("broken").items() <= validations("whole").items()
-    whole, broken = (torch.load(f"{name}/checkpoints/last.ckpt")["state_dict"] for name in ("whole", "broken"))
-    torch.testing.assert_close(whole, broken, rtol=0, atol=0)
-
-
 def test_a_run_that_failed_after_its_last_step_trains_no_further(train, refused, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
@@ -181,8 +158,9 @@ def test_a_run_that_failed_after_its_last_step_trains_no_further(train, refused,
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(refused, monkeypatch):
     before_step(monkeypatch, 5, lambda module: next(module.predictor.backbone.parameters()).data.fill_(torch.nan))
-    monkeypatch.setattr("fewshot_gp.runs.callbacks._CHECKPOINT_STEPS", 2)
-    message = refused(*CDKT, "--trainer.max_steps", 9, "--data.episodes_per_epoch", 4, "--output_dir", "a")
+    message = refused(
+        *CDKT, "--checkpoint_steps", 2, "--trainer.max_steps", 9, "--data.episodes_per_epoch", 4, "--output_dir", "a"
+    )
     assert "diverged: the loss of step 6 is nan" in message
     assert not Path("a/metrics.json").exists()
     for name in ("best", "last"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fewshot_gp.runs.page import read_training_logs
+from fewshot_gp.runs.csv_log import read_training_logs
 from tests import fakes
 from tests.commands import CDKT, ensemble, metrics
 

@@ -1,6 +1,7 @@
 """With W&B's real client, offline."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import wandb
 import yaml
 
 from fewshot_gp import dashboard
+from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.cli import FewShotCLI
 from tests.commands import CDKT, metrics
 
@@ -63,6 +65,29 @@ def test_a_failed_run_is_marked_in_both_places(refused):
     assert "diverged" in refused(*WANDB, "--model.lr", 1e30, "--output_dir", "run")
     assert logged("run", "summary")["exit_code"] == 1
     assert "diverged" in json.loads(Path("run/run.json").read_text())["error"]
+
+
+def test_a_resumed_run_keeps_its_id_and_a_redone_one_does_not(train, monkeypatch):
+    def ids():
+        return {path.name.rpartition("-")[2] for path in Path("run/logs/wandb").glob("offline-run-*")}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(EpisodicMethod, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        with pytest.raises(SystemExit):
+            train(*WANDB, "--output_dir", "run")
+    first = ids()
+    assert "Resuming" in train(*WANDB, "--output_dir", "run").err
+    assert ids() == first == {Path("run/logs/wandb_id.txt").read_text()}
+    train(*WANDB, "--output_dir", "run", "--overwrite", "true")
+    assert ids().isdisjoint(first)
+
+
+def test_files_reach_the_run_folder_after_a_change_of_working_folder(train, monkeypatch):
+    wandb.setup()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    train(*WANDB, "--output_dir", "run")
+    assert logged("run", "summary")["exit_code"] == 0
 
 
 def test_online_without_a_key_says_what_to_do(refused, monkeypatch, server, tmp_path):

@@ -1,0 +1,66 @@
+"""`python -m fewshot_gp.grid GRID.yaml [--dry_run] [--key value ...]`: many runs, and a report over them."""
+
+import argparse
+from pathlib import Path
+
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.grids.tasks import read_grid, read_plan, write_plan
+from fewshot_gp.runs.launch import launch
+
+
+def main(args: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m fewshot_gp.grid",
+        usage="%(prog)s GRID.yaml [options] [--key value ...]",
+        description="Run a grid on this machine. Any other arguments are those of train, and go to every task.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("grid", type=Path, help="The grid file; for --task and --report_only, a plan.")
+    add("--out", type=Path, help="Where the runs and the report go. By default, runs/<the grid's name>.")
+    add("--jobs", type=int, default=1, help="How many tasks run at once.")
+    add("--prepare", choices=("download", "cache", "none"), default="download", help="What is done before any task.")
+    only = parser.add_mutually_exclusive_group().add_argument
+    only("--dry_run", "--dry-run", action="store_true", help="Check the tasks, and print their commands.")
+    only("--plan", action="store_true", help="For schedulers: prepare; print a plan's file and unfinished numbers.")
+    only("--task", type=int, help="For schedulers: run the plan's task of this number.")
+    only("--report_only", action="store_true", help="For schedulers: report on the plan's tasks.")
+    options, extra = parser.parse_known_args(args)
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1.")
+    if options.task is None:
+        _whole_grid(options, extra)
+        return
+    try:
+        task = dict(enumerate(read_plan(options.grid)))[options.task]
+    except (FewShotError, OSError, KeyError) as error:
+        parser.error(f"{options.grid} is no plan with a task {options.task}: {error}")
+    launch("train", task.args + extra)
+
+
+def _whole_grid(options: argparse.Namespace, extra: list[str]) -> None:
+    from fewshot_gp.grids import stages  # It imports torch, which a task leaves to `launch`.
+    from fewshot_gp.runs.console import command
+
+    with command():
+        if options.report_only:
+            print(stages.report(read_plan(options.grid), options.out or options.grid.parent.parent))
+            return
+        out = (options.out or Path("runs", options.grid.stem)).expanduser()
+        tasks = read_grid(options.grid.expanduser(), out, extra)
+        unfinished, sources = stages.check(tasks)
+        if options.dry_run:
+            print(stages.listed(tasks, unfinished))
+            return
+        stages.prepare([] if options.prepare == "none" else sources, fill_cache=options.prepare == "cache")
+        if options.plan:
+            print(f"plan: {write_plan(tasks, out)}\n{stages.to_run(unfinished)}")
+            return
+        failed = stages.run_here([tasks[number] for number in unfinished], options.jobs)
+        if len(failed) < len(tasks):
+            print(stages.report(tasks, out))
+        stages.require_success(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""`logs/version_N/metrics.csv`, one for each start of a run."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities import rank_zero_only
+
+from fewshot_gp.files import read_text, write_text
+
+_ROWS_AT_ONCE = 100
+
+
+class CSVLog(Logger):
+    """Lightning's own rewrites its file in place when a column appears, and a full disk then costs every row."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self._rows: list[dict[str, Any]] = []
+        self._columns: list[str] = []
+        self._written, self._version = 0, -1
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.folder)
+
+    @property
+    def version(self) -> int:
+        if self._version < 0:
+            self._version = 1 + max(_versions(self.folder), default=-1)
+        return self._version
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """The run's `config.yaml` has them."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._rows.append({"step": step} | {name: float(value) for name, value in metrics.items()})
+        if len(self._rows) >= self._written + _ROWS_AT_ONCE:
+            self.save()
+
+    def save(self) -> None:
+        if not (rows := self._rows[self._written :]):
+            return
+        file = self.folder / f"version_{self.version}" / "metrics.csv"
+        columns = list(dict.fromkeys([*self._columns, *(name for row in rows for name in row)]))
+        writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+        if columns == self._columns:
+            writer.writerows(rows)
+            with file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+                stream.write(text.getvalue())
+        else:
+            writer.writeheader()
+            writer.writerows(self._rows)
+            write_text(file, text.getvalue())
+        self._columns, self._written = columns, len(self._rows)
+
+
+def read_training_logs(logs: Path) -> dict[str, dict[int, float]]:
+    """Each training and validation curve's values by step. A later start replaces the steps that it repeats."""
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for file in (file for version in _versions(logs) for file in logs.glob(f"version_{version}/metrics.csv")):
+        for row in csv.DictReader(read_text(file).split("\n")[:-1]):  # A killed run may have left half a line.
+            for name, value in row.items():
+                if value and str(name).startswith(("train/", "val/")):
+                    series[name][int(row["step"])] = float(value)
+    return dict(sorted(series.items()))
+
+
+def _versions(logs: Path) -> list[int]:
+    names = (path.name.removeprefix("version_") for path in logs.glob("version_*"))
+    return sorted(int(name) for name in names if name.isdecimal())

@@ -1,0 +1,124 @@
+"""Starting and joining the processes of a run on several devices.
+
+Lightning would start them only inside `fit`, too late to share the encoding, and by repeating `sys.argv`.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+from pytorch_lightning.utilities import rank_zero_only
+
+from fewshot_gp import ranks
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.runs.console import muted
+
+_MEETING = "FEWSHOT_GP_MEETING_FILE"
+_GRACE_SECONDS = 30
+
+
+@contextmanager
+def processes(trainer: Trainer, args: Sequence[str]) -> Iterator[None]:
+    """Inside, every process of the run is up, and `ranks` works. `args` are this command's, for those started here."""
+    strategy = trainer.strategy
+    if isinstance(strategy, SingleDeviceStrategy):
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]  # srun's other tasks may be runs of their own.
+        yield
+        return
+    if type(strategy) is not DDPStrategy or strategy._start_method != "popen" or strategy._layer_sync:
+        raise FewShotError(
+            "Of Lightning's strategies only ddp works here, and batch norm stays within an episode. "
+            "Remove trainer.strategy and trainer.sync_batchnorm."
+        )
+    cluster = strategy.cluster_environment
+    assert cluster is not None
+    try:
+        cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
+    except ValueError as error:
+        raise FewShotError(f"trainer.devices and trainer.num_nodes do not match the job. {error}") from error
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ))
+        stack.enter_context(_threads(trainer))
+        stack.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        if _MEETING in os.environ:
+            threading.Thread(target=_end_with_the_parent, daemon=True).start()
+        elif not cluster.creates_processes_externally:
+            if trainer.num_nodes > 1:
+                raise FewShotError("A run on several nodes is started by srun or torchrun. See slurm/multi_node.sh.")
+            stack.enter_context(_children(trainer.num_devices, args))
+        if _MEETING in os.environ:  # Through a file, so that runs on one machine need no port of their own.
+            backend = "nccl" if strategy.root_device.type == "cuda" else "gloo"
+            strategy.accelerator.setup_device(strategy.root_device)  # type: ignore[union-attr]
+            meeting = Path(os.environ[_MEETING]).as_uri()
+            dist.init_process_group(backend, meeting, world_size=trainer.num_devices, rank=cluster.local_rank())
+        strategy.setup_environment()
+        ranks.exchange(None)
+        with muted(not ranks.is_first()):
+            yield
+
+
+@contextmanager
+def _threads(trainer: Trainer) -> Iterator[None]:
+    """A CPU's rounding depends on its number of threads, so every process keeps what one alone would have."""
+    threads = torch.get_num_threads()
+    if trainer.strategy.root_device.type == "cpu":
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def _children(devices: int, args: Sequence[str]) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        os.environ |= {_MEETING: str(Path(folder, "meeting")), "LOCAL_RANK": "0", "NODE_RANK": "0"}
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        command, over = [sys.executable, "-m", "fewshot_gp.train", *args], threading.Event()
+        children = []
+        for rank in range(1, devices):
+            environment = os.environ | {"LOCAL_RANK": str(rank)}
+            # In a session of its own, it hears of Ctrl+C from this process alone.
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+            children.append(stack.enter_context(child))
+            stack.callback(child.kill)
+            threading.Thread(target=_watch, args=(rank, child, over), daemon=True).start()
+        try:
+            yield
+        except RuntimeError as error:
+            time.sleep(1)  # A dying process closes its connections first.
+            for rank, child in enumerate(children, 1):
+                if child.poll():
+                    raise FewShotError(_lost(rank, child)) from error
+            raise
+        finally:
+            over.set()
+
+
+def _lost(rank: int, child: subprocess.Popen[bytes]) -> str:
+    return f"Process {rank} of this run ended with status {child.returncode}. Run the same command to carry on."
+
+
+def _watch(rank: int, child: subprocess.Popen[bytes], over: threading.Event) -> None:
+    """NCCL, unlike gloo, waits for a dead process, and cannot be interrupted."""
+    if child.wait() and not over.wait(_GRACE_SECONDS):
+        print(f"Error: {_lost(rank, child)}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _end_with_the_parent() -> None:
+    os.read(0, 1)  # The parent never writes, so this returns when it is gone.
+    os._exit(1)

@@ -1,0 +1,57 @@
+# Sourced by the submitting scripts: reads their options and the settings, and builds sbatch's arguments.
+# shellcheck shell=bash
+
+FEWSHOT_SCRIPTS=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+
+dry_run=false
+settings=$FEWSHOT_SCRIPTS/settings.sh
+[[ -f $settings ]] || settings=/dev/null
+arguments=()
+while (($#)); do
+    case $1 in
+        --dry-run | --dry_run) dry_run=true ;;
+        -h | --help) sed -n '2,3s/^# //p' "$0" && exit ;;
+        --settings) settings=${2:?--settings needs a file} && shift ;;
+        *) arguments+=("$1") ;;
+    esac
+    shift
+done
+set -- "${arguments[@]}"
+
+# The environment wins over the file, and jobs inherit both.
+given=$(for name in "${!FEWSHOT_@}"; do printf '%s=%q\n' "$name" "${!name}"; done)
+# shellcheck source=/dev/null
+source "$settings"
+eval "$given"
+: "${FEWSHOT_GPUS:=1}" "${FEWSHOT_NODES:=${default_nodes:-1}}" "${FEWSHOT_PYTHON:=python}"
+export "${!FEWSHOT_@}"
+
+# Arguments for every job, and then for one that trains.
+read -ra every_job <<<"${FEWSHOT_SBATCH:-}"
+every_job+=(--parsable --export=ALL --open-mode=append ${FEWSHOT_ACCOUNT:+"--account=$FEWSHOT_ACCOUNT"})
+training_job=(
+    "${every_job[@]}" ${FEWSHOT_PARTITION:+"--partition=$FEWSHOT_PARTITION"} ${FEWSHOT_MEMORY:+"--mem=$FEWSHOT_MEMORY"}
+    "--nodes=$FEWSHOT_NODES" "--ntasks-per-node=${FEWSHOT_PROCESSES:-$((FEWSHOT_GPUS ? FEWSHOT_GPUS : 1))}"
+    "--cpus-per-task=${FEWSHOT_CPUS:-4}" "--time=${FEWSHOT_TIME:-4:00:00}"
+    --requeue "--signal=USR1@${FEWSHOT_WARNING_SECONDS:-120}"
+)
+if ((FEWSHOT_GPUS)); then
+    training_job+=("--gres=gpu:${FEWSHOT_GPU_TYPE:+$FEWSHOT_GPU_TYPE:}$FEWSHOT_GPUS")
+fi
+
+# Usage: in_environment MODULE ARGUMENTS...
+in_environment() (
+    set +u # Activation scripts read unset variables.
+    eval "${FEWSHOT_SETUP:-}" >&2 || exit
+    "$FEWSHOT_PYTHON" -m "$@"
+)
+
+# Usage: submit ARGUMENTS... Prints the job's number; in a dry run, shows the command instead.
+submit() {
+    if $dry_run; then
+        echo "# sbatch$(printf ' %q' "$@" | sed 's/\\,/,/g')" >&2
+        echo JOB
+    else
+        sbatch "$@" | cut -d';' -f1
+    fi
+}

@@ -1,0 +1,78 @@
+"""The shipped scripts."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cluster import DAEMONS, one_node_slurm
+from tests.commands import QUICK, ensemble, metrics, wait_until
+
+SLURM = Path(__file__).parents[2] / "slurm"
+
+
+@pytest.mark.skipif(not all(DAEMONS.values()), reason="needs SLURM and munge, such as Debian's slurm-wlm")
+def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_name, train):
+    episodic = dict(zip((key[2:] for key in QUICK[::2]), QUICK[1::2], strict=True))
+    blocks = [
+        {"configs": "cdkt_cub.yaml", "set": episodic | {"trainer.max_steps": 200, "checkpoint_steps": 5}},
+        {"configs": "gp_eurosat.yaml", "shots": [2, 4], "set": {"data.encoders": [clip_name]}},
+        {"configs": "gp_eurosat.yaml", "shots": 4, "seeds": 1, "set": {"data.encoders": [clip_name]}},
+    ]
+    Path("my grid.yaml").write_text(yaml.safe_dump({"blocks": blocks}))
+    Path("settings").write_text(
+        f"FEWSHOT_PARTITION=work FEWSHOT_GPUS=0 FEWSHOT_CPUS=1\n"
+        f"FEWSHOT_SETUP='export PATH={Path(sys.executable).parent}:$PATH CUDA_VISIBLE_DEVICES='"
+    )
+    shared = ["--data.root", data_root, "--data.cache_dir", "cache", "--report", "false"]
+    out = Path("runs/my grid")
+    long = out / "cdkt_cub/seed0"
+    with one_node_slurm() as run:
+        printed = run(SLURM / "submit.sh", "my grid.yaml", "--settings", "settings", *shared)
+        array = re.search(r"Job (\d+) runs the tasks 0-3", printed)[1]
+        Path("my grid.yaml").write_text("Edited while the jobs wait.")
+        wait_until(lambda: (long / "checkpoints/last.ckpt").exists() or not run("squeue", "--noheader"))
+        run("scancel", "--signal=USR1", f"{array}_0")  # What SLURM sends as the time limit nears.
+        wait_until(lambda: not run("squeue", "--noheader"), 400)
+
+    log = (out / f"slurm/{array}_0.log").read_text()
+    assert re.search("Saved step .*Resuming from .*accuracy", log, re.DOTALL), log
+    assert len(list(out.rglob("metrics.json"))) == 4
+    table = (out / "report/results.md").read_text()
+    assert (table.count("| cdkt"), table.count("| gp"), "Left out" in table) == (1, 2, False)
+    cpu = ["--trainer.accelerator", "cpu"]
+    train("-c", "cdkt_cub.yaml", *QUICK, "--trainer.max_steps", 200, *cpu, "--output_dir", "unbroken")
+    assert metrics(long) == metrics("unbroken")
+    train(*ensemble(clip_name), *cpu, "--output_dir", "alone")
+    assert metrics(out / "gp_eurosat/4-shot/seed0") == metrics("alone")
+    assert "error" not in json.loads((long / "run.json").read_text())
+
+
+def dry_run(script, *args, **settings):
+    environment = os.environ | {f"FEWSHOT_{key}": value for key, value in settings.items()}
+    command = [SLURM / script, *args, "--dry-run", "--settings", SLURM / "settings.example.sh"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_the_environment_wins_over_the_settings_file():
+    printed = dry_run("multi_node.sh", "--config", "cdkt_cub.yaml", ACCOUNT="mine", GPUS="4").stderr.split()
+    assert {"--account=mine", "--partition=gpu", "--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4"} < set(printed)
+    assert printed[-3:] == ["fewshot_gp.train", "--config", "cdkt_cub.yaml"]
+
+
+def test_a_dry_run_writes_nothing():
+    Path("grid.yaml").write_text("configs: [cdkt_cub.yaml]\nseeds: [0, 1, 2]")
+    done = dry_run("submit.sh", "grid.yaml", SETUP="true", PYTHON=sys.executable, AT_ONCE="2")
+    assert done.stdout.count("python -m fewshot_gp.train") == 3
+    assert {"--array=0-2%2", "--dependency=afterany:JOB", "--partition=cpu"} < set(done.stderr.split())
+    assert [path.name for path in Path().iterdir()] == ["grid.yaml"]
+
+
+def test_a_setup_that_fails_submits_nothing():
+    done = dry_run("submit.sh", "grid.yaml", SETUP="false")
+    assert (done.returncode, done.stderr) == (1, "")

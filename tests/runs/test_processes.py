@@ -1,0 +1,126 @@
+"""Several processes: on the CPU through gloo, and on GPUs where there are enough."""
+
+import json
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from fewshot_gp import ranks
+from fewshot_gp.data.base import Batches
+from fewshot_gp.methods.base import Method
+from tests.commands import QUICK, ensemble, metrics
+
+EPISODIC = ["-c", "cdkt_cub.yaml", *QUICK, "--data.cache_dir", "cache", "--data.episodes_per_epoch", 6]
+TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+ACCELERATORS = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=TWO_GPUS)])
+
+
+def on(devices, accelerator="cpu"):
+    return ["--trainer.accelerator", accelerator, "--trainer.devices", devices]
+
+
+def weights(folder):
+    """Without batch norm's statistics, which follow the first process's episodes."""
+    state = torch.load(f"{folder}/checkpoints/last.ckpt", map_location="cpu")["state_dict"]
+    return {key: x for key, x in state.items() if "running_" not in key and "batches_tracked" not in key}
+
+
+def others():
+    return [child for child in psutil.Process().children() if "fewshot_gp.train" in child.cmdline()]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+@pytest.mark.parametrize("length", [0, 1, 5, 6])
+def test_shares_hold_every_item_once(count, length, monkeypatch):
+    monkeypatch.setattr(ranks, "count", lambda: count)
+    batches, parts = [], []
+    for rank in range(count):
+        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        batches.append(list(Batches(length, int).own_share()))
+        parts += range(length)[ranks.share(length)]
+    assert len({len(own) for own in batches}) == 1
+    assert sorted(n for own in batches for n in own if n is not None) == parts == list(range(length))
+
+
+@ACCELERATORS
+def test_two_processes_train_on_the_episodes_of_one_and_test_as_one_does(accelerator, train, data_root):
+    outliers = data_root / "eurosat/2750"
+    args = [*EPISODIC, "--trainer.max_epochs", 2, "--data.test_episodes", 301, "--data.ood_paths", f"[{outliers}]"]
+    args += ["--trainer.precision", "64-true"]  # Adam magnifies float32's rounding.
+    train(*args, *on(2, accelerator), "--output_dir", "two", "--report", "true")
+    train(*args, *on(1, accelerator), "--output_dir", "one", "--data.episodes_per_step", 2)
+    torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=1e-7)
+    task = json.loads(Path("two/run.json").read_text())["task"]
+    assert (task["training_episodes"], task["episodes_per_step"]) == (12, 2)
+    assert [path.name for path in Path("two/logs").iterdir()] == ["version_0"]
+
+    train(*args, *on(1, accelerator), "--output_dir", "alone", "--from_model", "two/model")
+    assert metrics("alone") == pytest.approx(metrics("two"), abs=1e-6)
+    assert "already finished" in train(*args, *on(1, accelerator), "--output_dir", "two").out
+    assert not others()
+
+
+@ACCELERATORS
+def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root):
+    file = own_root / "eurosat/split_zhou_EuroSAT.json"
+    split = json.loads(file.read_text())
+    file.write_text(json.dumps(split | {"test": split["test"][:-1]}))
+    args = [*ensemble(clip_name), "--data.root", own_root]
+    for devices in (1, 2):
+        printed = train(*args, *on(devices, accelerator), "--output_dir", devices, "--data.cache_dir", f"c{devices}")
+        assert "encoded 63 images" in printed.err
+    assert metrics("2") == pytest.approx(metrics("1"), abs=1e-6)
+    curves = [json.loads(Path(name, "curves.json").read_text()) for name in "12"]
+    assert sum(curves[1]["reliability"][0]) == 47
+    assert curves[0]["mistakes"] == curves[1]["mistakes"]
+
+
+def test_a_signal_to_one_process_saves_all_and_the_run_keeps_its_steps(train, monkeypatch):
+    args = [*EPISODIC, "--trainer.max_epochs", 2, "--trainer.precision", "64-true"]
+
+    def signal_the_other(module, *_):
+        if module.global_step == 1:
+            others()[0].send_signal(signal.SIGUSR1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Method, "on_train_batch_start", signal_the_other)
+        with pytest.raises(SystemExit, match="138"):
+            train(*args, *on(2), "--output_dir", "broken")
+    assert torch.load("broken/checkpoints/last.ckpt")["global_step"] == 2
+    train(*args, *on(1), "--output_dir", "broken")
+    train(*args, *on(1), "--output_dir", "whole", "--data.episodes_per_step", 2)
+    torch.testing.assert_close(weights("broken"), weights("whole"), rtol=0, atol=1e-7)
+
+
+def test_an_error_in_the_second_process_is_printed_by_the_first(refused, clip_name, own_root):
+    last = json.loads((own_root / "eurosat/split_zhou_EuroSAT.json").read_text())["test"][-1][0]
+    (own_root / "eurosat/2750" / last).write_text("not an image")
+    assert last in refused(*ensemble(clip_name), "--data.root", own_root, *on(2), "--data.cache_dir", "cache")
+    assert not others()
+
+
+def test_a_killed_process_ends_the_run(refused, monkeypatch):
+    monkeypatch.setattr(Method, "on_train_batch_start", lambda *_: others()[0].kill())
+    assert "Process 1 of this run ended with status -9" in refused(*EPISODIC, *on(2), "--output_dir", "a")
+    assert not Path("a/metrics.json").exists()
+
+
+def test_episodes_are_shared_evenly_or_not_at_all(data_root, monkeypatch, caplog):
+    from fewshot_gp.data.episodic_data import EpisodicData
+
+    def data(**keys):
+        return EpisodicData("cub", queries=3, image_size=16, root=str(data_root), download=False, **keys)
+
+    loaded = data()
+    loaded.load()
+    monkeypatch.setattr(ranks, "count", lambda: 8)
+    monkeypatch.setattr(ranks, "rank", lambda: 0)
+    assert len(loaded.train_dataloader()) == 12
+    assert "96 of its 100" in caplog.text
+    with pytest.raises(ValueError, match="is 4, which 8 processes cannot share"):
+        data(episodes_per_step=4).load()
+    with pytest.raises(ValueError, match="began with"):
+        loaded.load_state_dict({"episodes_seen": 2, "episodes_per_step": 2})
