@@ -24,7 +24,7 @@ def test_a_shipped_grid_s_tasks_are_accepted(file):
     tasks = read_grid(file, Path("out"), [])
     assert 0 < len(tasks) <= 1000  # SLURM's usual limit.
     # Each argument once, since a parser takes a tenth of a second to build.
-    for task in {word: task for task in tasks for word in task.keys}.values():
+    for task in {word: x for x in tasks for word in x.keys}.values():
         assert FewShotCLI(task.args).folder.path == Path(task.folder)
 
 

@@ -37,7 +37,7 @@ def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_na
         array = re.search(r"Job (\d+) runs the tasks 0-3", printed)[1]
         Path("my grid.yaml").write_text("Edited while the jobs wait.")
         wait_until(lambda: (long / "checkpoints/last.ckpt").exists() or not run("squeue", "--noheader"))
-        run("scancel", "--signal=USR1", f"{array}_0")  # What SLURM sends as the time limit nears.
+        run("scancel", "--signal=USR1", f"{array}_0.0")  # What SLURM sends to the step as the time limit nears.
         wait_until(lambda: not run("squeue", "--noheader"), 400)
 
     log = (out / f"slurm/{array}_0.log").read_text()
