@@ -44,7 +44,9 @@ def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_na
     assert re.search("Saved step .*Resuming from .*accuracy", log, re.DOTALL), log
     assert len(list(out.rglob("metrics.json"))) == 4
     table = (out / "report/results.md").read_text()
-    assert (table.count("| cdkt"), table.count("| gp"), "Left out" in table) == (1, 2, False)
+    seeds = [("1", "cdkt", "1"), ("2", "gp_ensemble", "1"), ("4", "gp_ensemble", "2")]
+    assert re.findall(r"\| (\d) \| (\w+) \| (\d) \|", table) == seeds
+    assert "Left out" not in table
     cpu = ["--trainer.accelerator", "cpu"]
     train("-c", "cdkt_cub.yaml", *QUICK, "--trainer.max_steps", 200, *cpu, "--output_dir", "unbroken")
     assert metrics(long) == metrics("unbroken")
