@@ -1,19 +1,42 @@
 """Reading one image, and the pixel format of a network that is trained here."""
 
 import hashlib
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.files import file_digest
 
 # Part of every cache key. Raise it when the same file starts to give other pixels.
-READER_VERSION = 1
+READER_VERSION = 2
+
+MOST_PIXELS = 256_000_000  # The largest camera sensors have 200 million.
+# Encoders scale the short side up, so a sliver would take gigabytes.
+MOST_ASPECT = 200
+
+# Not all of Pillow's: it reads EPS by running Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF", "PPM")
+_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic", ".heif"}
+
+pillow_heif.register_heif_opener()
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit refuses some phones' photographs, and is global.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+
+
+class UnreadableImage(FewShotError):
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(f"Cannot read the image {path} ({reason}). Replace or remove it.")
+        self.path, self.reason = path, reason
+
+    def __reduce__(self) -> tuple[type, tuple[object, str]]:
+        return type(self), (self.path, self.reason)
 
 
 @dataclass(frozen=True, order=True)
@@ -38,15 +61,50 @@ def image_digest(image: ImageRef) -> bytes:
     return hashlib.sha256(str(image.pixels.shape).encode() + image.pixels.tobytes()).digest()
 
 
-def read_image(path: ImageRef) -> Image.Image:
-    """The file as an upright RGB image."""
-    if isinstance(path, PackedImage):
-        return Image.fromarray(path.pixels)
+def is_image(path: Path) -> bool:
+    """Whether a file is meant as an image, by its name or else by its content. It may still be unreadable."""
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
     try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise FewShotError(f"Cannot read the image {path} ({brief(error)}). Replace or remove it.") from error
+        with Image.open(path, formats=_FORMATS):
+            return True
+    except Exception as error:  # Any other failure is of an image, and `read_image` will name it.
+        return not isinstance(error, UnidentifiedImageError)
+
+
+def read_image(source: ImageRef | Image.Image) -> Image.Image:
+    """The first frame, upright, in 8-bit RGB, with white behind what is transparent."""
+    if isinstance(source, PackedImage):
+        return Image.fromarray(source.pixels)
+    too_large = f"it has more than the limit of {MOST_PIXELS // 10**6} million pixels"
+    try:
+        if isinstance(source, Path) and not source.is_file():  # Opening a pipe would wait for ever.
+            raise ValueError("it is a broken link" if source.is_symlink() else "there is no such file")
+        with Image.open(source, formats=_FORMATS) if isinstance(source, Path) else nullcontext(source) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise ValueError(too_large)
+            if max(image.size) > MOST_ASPECT * min(image.size):
+                raise ValueError(f"at {image.width} × {image.height}, its sides are past the limit of {MOST_ASPECT}:1")
+            return _rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(source, too_large) from error
+    except UnidentifiedImageError as error:
+        raise UnreadableImage(source, "it is empty, damaged, or in no supported image format") from error
+    except Exception as error:  # Damaged bytes can raise almost any type.
+        raise UnreadableImage(source, getattr(error, "strerror", None) or brief(error)) from error
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would turn every value above 255 into white.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its pixels run from {values.min():g} to {values.max():g}, not within 0 to {white}")
+        return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8)).convert("RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def random_crop(image: Image.Image, random: np.random.Generator) -> Image.Image:
@@ -82,7 +140,7 @@ class ImageFormat:
     def stored_size(self) -> int:
         return int(self.size * self.margin)
 
-    def decode(self, path: ImageRef) -> np.ndarray:
+    def decode(self, path: ImageRef | Image.Image) -> np.ndarray:
         """The file as uint8 [stored_size, stored_size, channels]."""
         image = read_image(path)
         if self.ink:

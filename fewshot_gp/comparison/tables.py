@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fewshot_gp.text import one_line, to_cell
+
 _SHARES = ("accuracy", "zero_shot_accuracy", "accuracy_answered", "set_coverage", "abstained", "matched")
 _WRAPPED = 50  # Characters.
 _LATEX = {
@@ -93,11 +95,7 @@ class Table(NamedTuple):
 
     def _lines(self, escape: Callable[[str], str]) -> list[list[str]]:
         rows: list[Sequence[Cell]] = [self.columns, *self.rows]
-        return [[escape(_one_line(str(cell or ""))) for cell in row] for row in rows]
-
-
-def _one_line(text: str) -> str:
-    return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
+        return [[escape(one_line(str(cell or ""))) for cell in row] for row in rows]
 
 
 def _markdown(text: str) -> str:
@@ -110,6 +108,4 @@ def _latex(text: str) -> str:
 
 
 def _spreadsheet(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    text = _one_line(text)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return to_cell(one_line(text))

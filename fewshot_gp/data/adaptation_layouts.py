@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fewshot_gp.data.splits import STAGES, Split, images_in, subfolders
+from fewshot_gp.data.folders import images_in, subfolders
+from fewshot_gp.data.splits import STAGES, Split
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import read_json, read_lines
 

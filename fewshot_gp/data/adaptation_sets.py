@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fewshot_gp.data.adaptation_layouts import read_aircraft, read_coop, read_imagenet, read_shifted_imagenet
 from fewshot_gp.data.digits import export_digits
+from fewshot_gp.data.prompts import PHOTO
 from fewshot_gp.data.splits import Split, warn_if_partial
 from fewshot_gp.download import Source, ensure_present, google_drive
 from fewshot_gp.errors import FewShotError, listing
@@ -70,7 +71,6 @@ def _coop_split(folder: str, name: str, drive_id: str) -> Source:
 
 
 _VGG = "https://www.robots.ox.ac.uk/~vgg/data"
-_PHOTO = "a photo of a {}."
 _IMAGENET_TRAIN = (1000, 1_281_167)
 _IMAGENET = AdaptationSet(
     "ImageNet",
@@ -92,7 +92,7 @@ ADAPTATION_SETS = {
                "3138e1922a9193bfa496528edbbc45d0", "zip", "101_ObjectCategories",
                inner="caltech-101/101_ObjectCategories.tar.gz"),
         _coop_split("caltech-101", "Caltech101", "1hyarUivQE36mY6jSomru6Fjd-JzwcCzN"),
-        _PHOTO, "caltech", (100, 8_242),
+        PHOTO, "caltech", (100, 8_242),
     ),
     "digits": AdaptationSet(
         "Digits",
@@ -148,13 +148,13 @@ ADAPTATION_SETS = {
         "StanfordCars",
         Source("stanford_cars", hint="the folders cars_train and cars_test of Stanford Cars"),
         _coop_split("stanford_cars", "StanfordCars", "1ObCFbaAgVu0I-k_Au-gIUcefirdAuizT"),
-        _PHOTO, "stanford_cars", (196, 16_185),
+        PHOTO, "stanford_cars", (196, 16_185),
     ),
     "sun397": AdaptationSet(
         "SUN397",
         Source("sun397/SUN397", hint="the folder SUN397 of SUN397.tar.gz"),
         _coop_split("sun397", "SUN397", "1y2RD81BYuiyvebdN-JymPfyWYcd8_MUq"),
-        _PHOTO, "sun397", (397, 39_700),
+        PHOTO, "sun397", (397, 39_700),
     ),
     "ucf101": AdaptationSet(
         "UCF101",

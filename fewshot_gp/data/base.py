@@ -10,6 +10,8 @@ import torch
 from pytorch_lightning import LightningDataModule
 
 from fewshot_gp import ranks
+from fewshot_gp.data.own_images import Finding, OwnImages
+from fewshot_gp.data.screening import Screen
 from fewshot_gp.errors import require_at_least
 from fewshot_gp.files import default_cache_dir
 from fewshot_gp.images import ImageRef
@@ -54,12 +56,17 @@ class FewShotData(LightningDataModule, ABC):
         download: Whether to download a missing data set.
         num_workers: Threads that read images. By default, as many as torch uses.
         seed: Decides splits and episodes.
+        skip_unreadable: Leave out those of your own images that cannot be read, instead of stopping.
 
     Attributes:
         outliers: The path or data set of each set of outliers, by the name of its stage.
+        own: The user's own images, if they are the data.
+        has_test: Once loaded: whether there is anything to measure the model on.
     """
 
     outliers: dict[str, Path | str]
+    own: OwnImages | None = None
+    has_test = True
 
     def __init__(
         self,
@@ -68,6 +75,7 @@ class FewShotData(LightningDataModule, ABC):
         download: bool = True,
         num_workers: int | None = None,
         seed: int = 0,
+        skip_unreadable: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(0, "data", num_workers=num_workers or 0)
@@ -75,7 +83,20 @@ class FewShotData(LightningDataModule, ABC):
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
         self.download, self.seed = download, seed
         self.workers = torch.get_num_threads() if num_workers is None else max(1, num_workers)
+        self.screen = Screen(self.cache_dir, self.workers, skip_unreadable, "--data.skip_unreadable true")
         self._loaded = False
+
+    def content(self) -> str | None:
+        """A digest of the user's own data. It stands for their paths in a run's identity, since they edit it."""
+        return None if self.own is None else self.own.content()
+
+    def findings(self, suspects: list[list[float]]) -> list[Finding] | None:
+        """What to look at among the user's own images. `suspects` are rows of `ConfidentMistakes` in training."""
+        return None if self.own is None else self.own.screened.duplicates
+
+    def test_notes(self) -> dict[str, float]:
+        """What `metrics.json` must say of how its figures were had."""
+        return {}
 
     def load(self, device: torch.device | str = "cpu") -> None:
         """Find and check the data, then decode or encode it on `device`. Later calls do nothing."""

@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,9 +16,10 @@ from fewshot_gp.data.augmentation import Augmentation, AugmentationName
 from fewshot_gp.data.base import Answer, Batches, FewShotData
 from fewshot_gp.data.episode_stores import EpisodeStores, FeatureStores, ImageStores
 from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape
-from fewshot_gp.data.episodic_sets import EPISODIC_SETS
+from fewshot_gp.data.episodic_sets import EPISODIC_SETS, EpisodicSet
 from fewshot_gp.data.outliers import name_outliers, read_outlier_folder
-from fewshot_gp.data.splits import STAGES, Split
+from fewshot_gp.data.own_images import OwnImages
+from fewshot_gp.data.splits import STAGES, Split, rows_by_class
 from fewshot_gp.encoders.registry import load_encoder
 from fewshot_gp.errors import FewShotError, choose, require_at_least
 from fewshot_gp.images import ImageFormat
@@ -65,7 +66,7 @@ class EpisodicData(FewShotData):
 
     Args:
         dataset: cub, mini_imagenet, cross, omniglot, or folder for your own data at `path`.
-        path: The data set's own folder, if it is not in its usual place under `root`.
+        path: Your class folders or CSV file; or a benchmark's folder, if it is not in its usual place under `root`.
         ways: Classes an episode.
         shots: Support images a class, or a list with a number for each class.
         queries: Query images a class.
@@ -77,6 +78,7 @@ class EpisodicData(FewShotData):
         augmentation: Of training images. By default the recipe's: growing, or paper.
         rotated_classes: Whether each training class, turned by 90, 180 and 270 degrees, gives three more.
         ood_paths: Outliers to tell from the test queries: folders, or names of data sets.
+        test_path: Your own test classes. Without it, a fifth of those at `path` are set aside.
     """
 
     stores: EpisodeStores
@@ -101,11 +103,17 @@ class EpisodicData(FewShotData):
         download: bool = True,
         num_workers: int | None = None,
         seed: int = 0,
+        test_path: str | None = None,
+        skip_unreadable: bool = False,
     ) -> None:
-        super().__init__(root, cache_dir, download, num_workers, seed)
+        super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable)
         self.dataset = choose("data set for an episodic method", dataset, EPISODIC_SETS)
         self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], EPISODIC_SETS.keys() - {"folder"})
         self.path = None if path is None else Path(path).expanduser()
+        if dataset == "folder" and not (self.path and cast(EpisodicSet, self.dataset).is_begun_in(self.path)):
+            self.own = OwnImages(path, test_path, self.screen)
+        elif test_path is not None:
+            raise FewShotError("data.test_path is for your own class folders or CSV file, with cdkt_folder.yaml.")
         self.shape = EpisodeShape(ways, shots if isinstance(shots, int) else tuple(shots), queries)
         self.episodes_per_epoch = episodes_per_epoch
         self._episodes_per_step = episodes_per_step
@@ -147,8 +155,13 @@ class EpisodicData(FewShotData):
             )
         self.stores = FeatureStores(name)
 
+    def _splits(self) -> Mapping[str, Split]:
+        if self.own is not None:
+            return self.own.load_by_class(self.shape.ways, self.seed, trains="train" in self.stages)
+        return self.dataset.load(self.root, self.download, self.path)
+
     def fetch(self) -> None:
-        self.dataset.load(self.root, self.download, self.path)
+        self._splits()
         for entry in self.outliers.values():
             self._read_outliers(entry)
         if isinstance(self.stores, FeatureStores):
@@ -157,7 +170,7 @@ class EpisodicData(FewShotData):
     def _load(self, device: torch.device) -> None:
         if "train" in self.stages:
             self._require_even_shares("data.episodes_per_step is")
-        splits = self.dataset.load(self.root, self.download, self.path)
+        splits = self._splits()
         self.classes = {stage: list(split.classes) for stage, split in splits.items()}
         self.training_labels = splits["train"].labels
         copies = {"train": 4 if self.rotated_classes else 1}
@@ -169,7 +182,7 @@ class EpisodicData(FewShotData):
         self.stores.fill({stage: splits[stage] for stage in self.stages} | outliers, self, device)
         if "train" in self.stages and isinstance(self.stores, ImageStores):
             self.stores.move_training_rows(device, copies["train"])
-        self._device, self._test = device, splits["test"]
+        self._device, self._test, self._validation_labels = device, splits["test"], splits["val"].labels
         self._validation_rows = self.samplers["val"].rows(range(self.episodes["val"]))
 
     def _require_even_shares(self, source: str) -> None:
@@ -182,7 +195,7 @@ class EpisodicData(FewShotData):
 
     def _read_outliers(self, entry: Path | str) -> Split:
         if isinstance(entry, Path):
-            return read_outlier_folder(entry)
+            return read_outlier_folder(entry, self.screen)
         return EPISODIC_SETS[entry].load(self.root, self.download)["test"]
 
     def task(self) -> dict[str, Any]:
@@ -203,7 +216,19 @@ class EpisodicData(FewShotData):
         return Answer(split.paths[query], str(split.paths[query]), label, guess)
 
     def describe(self) -> str:
-        return f"{self.dataset.title}, {self.shape}, {self.episodes['test']:,} test episodes"
+        title = (
+            self.dataset.title if self.own is None else f"{len(self.classes['test']):,} new classes of {self.own.title}"
+        )
+        return f"{title}, {self.shape}, {self.episodes['test']:,} test episodes"
+
+    def validation_sample(self, classes: int, rows_a_class: int) -> tuple[Tensor, Tensor]:
+        """Some of the rows that the validation episodes use, [N], and their labels, numbered afresh."""
+        used = np.unique(self._validation_rows)
+        members = rows_by_class([self._validation_labels[row] for row in used], len(self.classes["val"]))
+        order = generator(self.seed, "sample", 0).permutation(len(members))
+        groups = sorted((used[members[n][:rows_a_class]] for n in order), key=len, reverse=True)[:classes]
+        labels = np.arange(len(groups)).repeat([len(group) for group in groups])
+        return torch.from_numpy(np.concatenate(groups)), torch.from_numpy(labels)
 
     def train_dataloader(self) -> Batches:
         if rest := self.episodes_per_epoch % self.episodes_per_step:

@@ -1,6 +1,5 @@
 """The forms in which episodic data sets lie on disk. Each reader gives a folder's images by stage and class."""
 
-import csv
 import pickle
 import re
 from collections import defaultdict
@@ -10,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewshot_gp.data.splits import STAGES, images_in, subfolders
+from fewshot_gp.data.folders import images_in, subfolders
+from fewshot_gp.data.label_table import read_label_rows
+from fewshot_gp.data.splits import STAGES
 from fewshot_gp.errors import FewShotError, brief
-from fewshot_gp.files import read_json, read_text
+from fewshot_gp.files import read_json
 from fewshot_gp.images import ImageRef, PackedImage
 
 Classes = dict[str, list[ImageRef]]
@@ -55,15 +56,11 @@ def _read_omniglot(folder: Path) -> Groups:
 
 
 def _read_table(table: Path) -> Classes:
-    rows = csv.reader(read_text(table).splitlines())
-    lines = [(n, [cell.strip() for cell in row]) for n, row in enumerate(rows, 1) if "".join(row).strip()]
-    if not lines or [cell.lower() for cell in lines[0][1]] != ["filename", "label"]:
-        raise FewShotError(f"{table} must start with the header filename,label and be separated by commas.")
     classes: Classes = defaultdict(list)
-    for number, row in lines[1:]:
-        if len(row) != 2 or not all(row):
-            raise FewShotError(f"Line {number} of {table} must hold a file name and a label.")
-        classes[row[1]].append(table.parent / "images" / row[0])
+    for row in read_label_rows(table):
+        if not row.label:
+            raise FewShotError(f"Line {row.line} of {table} must hold a file name and a label.")
+        classes[row.label].append(table.parent / "images" / row.path)
     return classes
 
 

@@ -41,6 +41,10 @@ class EpisodicSet:
             warn_if_partial(self.title, found, self.size)
         return splits
 
+    def is_begun_in(self, folder: Path) -> bool:
+        """Whether `folder` holds a list, table or pickle of one of the layouts."""
+        return any((folder / file).is_file() for layout in self.layouts for file in layout.files)
+
     def _layout_of(self, folder: Path) -> Layout:
         if not folder.is_dir():
             raise FewShotError(f"data.path must be a folder, and {folder} is not one.")

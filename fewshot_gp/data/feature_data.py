@@ -1,7 +1,7 @@
 """The DataModule of methods on frozen encoders."""
 
-import math
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,29 +12,40 @@ from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS
 from fewshot_gp.data.base import Answer, Batches, FewShotData
 from fewshot_gp.data.feature_sources import FeatureSource, FileSource, ImageSource, Request
 from fewshot_gp.data.outliers import name_outliers
-from fewshot_gp.errors import FewShotError, choose, require_at_least
+from fewshot_gp.data.own_images import MISLABELLED, Finding, OwnImages
+from fewshot_gp.data.screening import content_key
+from fewshot_gp.errors import FewShotError, choose, listing, require_at_least
+from fewshot_gp.gp.ensemble.folds import can_hold_out, cross_validation_folds
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.predictors.memory import ProblemSize
+from fewshot_gp.predictors.saved import ImageRecord, SavedModel
+
+log = logging.getLogger(__name__)
 
 _TEST_ROWS = 1024
+_SUSPECT = 0.5  # A label is doubted if another is likelier than all the rest together.
 
 
 class FeatureBatch(NamedTuple):
-    """M images of a stage: their features, labels [M] and numbers [M], and the classes that are scored, if not all."""
+    """M images of a stage: their features, labels [M] and numbers [M], and the classes that are scored, if not all.
+
+    With a `fold`, they are for a model that is fitted without that fold of the training rows.
+    """
 
     features: Features
     labels: Tensor
     items: Tensor
     scored: Tensor | None
     stage: str
+    fold: int | None = None
 
 
 class FeatureData(FewShotData):
     """A seeded k-shot training set and the whole test set, as the features of frozen encoders.
 
     Args:
-        dataset: The data set's name, or `features` for the feature file at `path`.
-        path: An .npz feature file.
+        dataset: The data set's name; or `folder` for your own images at `path`, or `features` for a feature file there.
+        path: Class folders, a CSV file of path and label, or an .npz feature file.
         encoders: Such as `[clip_rn50, dino_rn50, timm:resnet18.a1_in1k, hf:facebook/dinov2-small]`. The first from
             open_clip also gives the prior mean. For a feature file, which of its encoders to use: by default all.
         shots: Training images a class. With null, all of them.
@@ -46,11 +57,19 @@ class FeatureData(FewShotData):
         max_val_images: A larger validation set is subsampled, evenly over classes. 0 leaves it unused.
         batch_size: Images that go through an encoder at once.
         ood_paths: Outliers to tell from the test images: folders, feature files, or names of data sets.
+        test_path: Your own labelled test images. Without any, the figures are cross-validated.
+        folds: Of that cross-validation, which also finds likely wrong labels among your own images. 0 skips it.
+
+    Attributes:
+        held_out: For each fold, a mask of the training rows.
+        cross_validated: Whether the folds stand in for a test set.
     """
 
     train: Examples
     validation: Examples | None
     test: Examples
+    held_out: Sequence[Tensor] = ()
+    cross_validated = False
 
     def __init__(
         self,
@@ -71,19 +90,29 @@ class FeatureData(FewShotData):
         download: bool = True,
         num_workers: int | None = None,
         seed: int = 0,
+        test_path: str | None = None,
+        folds: int = 5,
+        skip_unreadable: bool = False,
     ) -> None:
-        super().__init__(root, cache_dir, download, num_workers, seed)
+        super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable)
+        if folds:
+            require_at_least(2, "data", folds=folds)
         require_at_least(1, "data", shots=1 if shots is None else shots, batch_size=batch_size)
         require_at_least(0, "data", train_crops=train_crops, max_val_images=max_val_images)
-        self.shots, self.max_val_images = shots, max_val_images
+        self.shots, self.max_val_images, self.folds = shots, max_val_images, folds
         self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], ADAPTATION_SETS)
-        images = choose("data set for a method on frozen encoders", dataset, {**ADAPTATION_SETS, "features": None})
+        known = {**ADAPTATION_SETS, "folder": None, "features": None}
+        benchmark = choose("data set for a method on frozen encoders", dataset, known)
+        if dataset == "folder":
+            self.own = OwnImages(path, test_path, self.screen)
+        elif test_path is not None:
+            raise FewShotError(f"data.test_path does not apply to {dataset}. Use --config gp_folder.yaml.")
+        elif benchmark and path is not None:
+            raise FewShotError(
+                f"data.path does not apply to {dataset}. Use data.root, or gp_folder.yaml or gp_features.yaml."
+            )
         self.source: FeatureSource
-        if images is not None:
-            if path is not None:
-                raise FewShotError(
-                    f"data.path does not apply to {dataset}. Use data.root, or --config gp_features.yaml."
-                )
+        if images := self.own or benchmark:
             self.source = ImageSource(
                 images, encoders or [], templates, sentences, synthetic_path, synthetic_shots, train_crops, batch_size
             )
@@ -101,24 +130,54 @@ class FeatureData(FewShotData):
         self.tuning_steps, self.wants_validation, self._fits = 1, True, True
         self.admit: Callable[[ProblemSize], None] = lambda size: None
 
-    def serve_test_only(self, text_embeddings: Tensor | None) -> None:
-        """For a model that is fitted already. Its class embeddings [C, D], if it has any, replace the prompts."""
+    def serve_test_only(self, model: SavedModel) -> None:
+        """For a model that is fitted already. Its class embeddings, if it has any, replace the prompts."""
         self._fits = self.wants_validation = False
-        self.source.text_embeddings = None if text_embeddings is None else text_embeddings.cpu()
+        self.source.text_embeddings = None if model.text_embeddings is None else model.text_embeddings.cpu()
+        if self.own is not None:
+            self.own.known_classes = [str(name) for name in model.classes]
+
+    def content(self) -> str | None:
+        if isinstance(self.source, FileSource) and (key := content_key(self.source.path)):
+            return key.hex()
+        return super().content()
 
     def fetch(self) -> None:
-        self.source.fetch(self)
+        self.source.fetch(self, self._fits)
 
     def _load(self, device: torch.device) -> None:
         request = Request(self._fits, self.shots, self.max_val_images if self.wants_validation else 0, self.admit)
         stages = self.source.load(self, request, device)
-        self.test, self._tested = stages["test"], {stage: stages[stage] for stage in ("test", *self.outliers)}
         if self._fits:
             self.train, self.validation = stages["train"], stages.get("val")
             self.admit(ProblemSize.of(self.train, self.validation))
+            if self.own is not None and self.folds:
+                self.held_out = cross_validation_folds(self.train.labels, can_hold_out(self.train), self.folds)
+        if "test" not in stages:
+            self._do_without_a_test_set()
+            stages["test"] = self.train
+        self.test, self._stages = stages["test"], stages
+
+    def _do_without_a_test_set(self) -> None:
+        self.has_test = self.cross_validated = bool(self.held_out)
+        self.source.images = {**self.source.images, "test": self.source.images["train"]}
+        if not self.has_test:
+            cause = "every class has one image" if self.folds else "data.folds is 0"
+            if self.outliers:
+                raise FewShotError(f"Outliers are told from test images, but there are none, and {cause}.")
+            log.warning(f"There is no test set, and {cause}, so the model is saved without being measured.")
+            return
+        log.warning(
+            "There is no test set, so the figures are cross-validated. "
+            "Each fold's model has fewer images than the saved one, so they tend to be a little low."
+        )
+        if singles := [name for name, n in zip(self.source.classes, self.train.counts(), strict=True) if n == 1]:
+            log.warning(f"These classes have one image, and count in no figure: {listing(singles)}.")
 
     def describe(self) -> str:
-        parts = [self.source.title, f"{self.test.classes:,} classes", f"{len(self.test.labels):,} test images"]
+        tested = f"{len(self.test.labels):,} test images" if self.has_test else "not tested"
+        parts = [self.source.title, f"{self.test.classes:,} classes"]
+        parts.append(f"cross-validated in {len(self.held_out)} folds" if self.cross_validated else tested)
         if self._fits:
             rows = f"{len(self.train.labels):,} training images"
             parts.insert(2, rows if self.shots is None else f"{self.shots}-shot")
@@ -127,14 +186,33 @@ class FeatureData(FewShotData):
     def task(self) -> dict[str, Any]:
         return {
             "dataset": self.dataset_name,
-            "title": self.source.title,
+            "title": self.source.title + " (cross-validated)" * self.cross_validated,
             "shots": self.shots if self._fits else None,
             "encoders": sorted(encoder.name for encoder in self.source.encoders),
             "synthetic": self._fits and self.train.synthetic is not None,
         }
 
+    def test_notes(self) -> dict[str, float]:
+        return {"cross_validation_folds": len(self.held_out)} if self.cross_validated else {}
+
+    def findings(self, suspects: list[list[float]]) -> list[Finding] | None:
+        if (duplicates := super().findings(suspects)) is None:
+            return None
+        files, names = self.source.images["train"], self.source.classes
+        doubted = [(int(row), int(guess), p) for p, row, _, guess in suspects if p >= _SUSPECT]
+        return [
+            *(Finding(MISLABELLED, files[n], names[self.train.labels[n]], None, names[k], p) for n, k, p in doubted),
+            *duplicates,
+        ]
+
+    def training_images(self) -> list[ImageRecord]:
+        """Those behind the distinct training rows."""
+        files, looks = self.source.images.get("train"), {} if self.own is None else self.own.screened.looks
+        paths = [files[row] for row in self.train.distinct_rows()] if files else []
+        return [ImageRecord(str(path), looks[path].digest if path in looks else None) for path in paths]
+
     def answer(self, item: int, position: int, predicted: int) -> Answer:
-        image, classes = self.source.test_images[item] if self.source.test_images else None, self.source.classes
+        image, classes = self.source.images["test"][item] if self.source.images else None, self.source.classes
         return Answer(image, str(image or f"test row {item}"), classes[self.test.labels[item]], classes[predicted])
 
     def train_dataloader(self) -> Batches:
@@ -142,15 +220,20 @@ class FeatureData(FewShotData):
         return Batches(self.tuning_steps, torch.tensor)
 
     def test_dataloader(self) -> Batches:
-        """The test images, then each set of outliers."""
-        return sum(map(self._batches, self.outliers), self._batches("test")).own_share()
-
-    def _batches(self, stage: str) -> Batches:
-        examples, scored = self._tested[stage], self.source.scored.get(stage)
-        numbers = torch.arange(len(examples.labels))
+        """The test images and each set of outliers, then each fold of the training images."""
+        numbers = {stage: torch.arange(len(self._stages[stage].labels)) for stage in ("test", *self.outliers)}
+        parts: list[tuple[str, Tensor, int | None]] = []
+        if not self.cross_validated:
+            parts += [(stage, rows, None) for stage, rows in numbers.items()]
+        for fold, mask in enumerate(self.held_out):
+            parts.append(("test" if self.cross_validated else "train", mask.nonzero()[:, 0], fold))
+            if self.cross_validated:  # Variances of different models cannot be compared, so outliers meet these too.
+                parts += [(stage, numbers[stage][fold :: len(self.held_out)], fold) for stage in self.outliers]
+        parts = [(stage, some, fold) for stage, rows, fold in parts for some in rows.split(_TEST_ROWS) if len(some)]
 
         def batch(number: int) -> FeatureBatch:
-            rows = slice(number * _TEST_ROWS, (number + 1) * _TEST_ROWS)
-            return FeatureBatch(examples.features.select(rows), examples.labels[rows], numbers[rows], scored, stage)
+            stage, rows, fold = parts[number]
+            examples = self._stages[stage].select(rows)
+            return FeatureBatch(examples.features, examples.labels, rows, self.source.scored.get(stage), stage, fold)
 
-        return Batches(math.ceil(len(numbers) / _TEST_ROWS), batch)
+        return Batches(len(parts), batch).own_share()

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +16,13 @@ from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.encoding import CachedEncoder, digest_files
 from fewshot_gp.data.feature_file import read_feature_file, read_outlier_file
 from fewshot_gp.data.outliers import UNKNOWN, read_outlier_folder, relabel
+from fewshot_gp.data.own_images import OwnImages
 from fewshot_gp.data.splits import Split, k_shot_rows, require_files
 from fewshot_gp.data.synthetic import paper_count, read_synthetic
 from fewshot_gp.download import ensure_present
 from fewshot_gp.encoders.registry import load_encoder, parse_name
 from fewshot_gp.errors import FewShotError, require_at_least
 from fewshot_gp.gp.examples import Examples, Features, concatenate
-from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.memory import ProblemSize
 from fewshot_gp.predictors.saved import EncoderRecord
 from fewshot_gp.seeding import balanced_subset
@@ -58,7 +58,8 @@ class FeatureSource(ABC):
 
     Attributes:
         scored: The classes that a stage is scored over, for each stage that is not scored over all.
-        test_images: The test rows' files, if they have any.
+        images: Each stage's files, if its rows have any.
+        templates: The prompts, unless the classes have sentences of their own.
     """
 
     title: str
@@ -67,16 +68,17 @@ class FeatureSource(ABC):
     prior_encoder: int | None = None
     text_embeddings: Tensor | None = None
     scored: Mapping[str, Tensor] = {}
-    test_images: Sequence[Path] = ()
+    images: Mapping[str, Sequence[Path]] = {}
+    templates: list[str] | None = None
     departs_from_paper_prompts: bool = False
 
     @abstractmethod
-    def fetch(self, data: FewShotData) -> None:
+    def fetch(self, data: FewShotData, training: bool) -> None:
         """Download whatever `load` would."""
 
     @abstractmethod
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
-        """`test`, each of `data.outliers` and, if there are such rows and they are wanted, `train` and `val`."""
+        """Each of `data.outliers` and, if there are such rows and they are wanted, `train`, `val` and `test`."""
 
 
 @dataclass
@@ -84,7 +86,7 @@ class FileSource(FeatureSource):
     path: Path
     encoder_names: list[str] | None
 
-    def fetch(self, data: FewShotData) -> None:
+    def fetch(self, data: FewShotData, training: bool) -> None:
         read_feature_file(self.path, self.encoder_names)  # Nothing is downloaded, but a bad file shows early.
 
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
@@ -108,9 +110,9 @@ class FileSource(FeatureSource):
 class ImageSource(FeatureSource):
     """The arguments are `FeatureData`'s."""
 
-    dataset: AdaptationSet
+    dataset: AdaptationSet | OwnImages
     encoder_names: list[str]
-    templates: list[str] | None
+    templates: list[str] | None = field()
     sentences: str | None
     synthetic_path: str | None
     synthetic_shots: int | None
@@ -133,8 +135,8 @@ class ImageSource(FeatureSource):
             )
         if self.templates is not None and self.sentences is not None:
             raise FewShotError("data.templates and data.sentences are both set. Set one of them to null.")
-        if self.templates is not None and not (self.templates and all("{}" in text for text in self.templates)):
-            raise FewShotError("data.templates must list prompts that each hold {} where the class name goes.")
+        if self.templates is not None:
+            prompts.require_templates(self.templates, "data.templates")
         if self.sentences == "paper" and self.dataset.sentences is None:
             raise FewShotError(
                 f"The paper has no sentences for {self.title}. Set data.sentences to a file, or to null."
@@ -144,8 +146,8 @@ class ImageSource(FeatureSource):
             if self.synthetic_path is None:
                 raise FewShotError("data.synthetic_shots needs data.synthetic_path, the folder of synthetic images.")
 
-    def fetch(self, data: FewShotData) -> None:
-        self.classes = list(self._choose_images(data, Request(True, 1, 0, lambda size: None))["train"].classes)
+    def fetch(self, data: FewShotData, training: bool) -> None:
+        self.classes = list(self._choose_images(data, Request(training, 1, 0, lambda size: None))["train"].classes)
         for position, name in enumerate(self.encoder_names):
             text_features = load_encoder(name, data.cache_dir, data.download).text_features
             if position == self.prior_encoder and text_features and self.text_embeddings is None:
@@ -154,11 +156,13 @@ class ImageSource(FeatureSource):
     def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
         splits = self._choose_images(data, request)
         self.classes = list(splits["train"].classes)
-        self.test_images = splits["test"].paths
+        self.images = {stage: split.paths for stage, split in splits.items()}
+        if "synthetic" in splits:
+            self.images["train"] = [*splits["train"].paths, *splits["synthetic"].paths]
         sets = {stage: ADAPTATION_SETS[entry] for stage, entry in data.outliers.items() if isinstance(entry, str)}
         self.scored = {
             stage: torch.tensor(sorted(set(splits[stage].labels)))
-            for stage, dataset in {"test": self.dataset, **sets}.items()
+            for stage, dataset in [("test", self.dataset), *sets.items()]
             if dataset.shifted is not None and UNKNOWN not in splits[stage].labels
         }
         count = len(splits["train"]) + len(splits.get("synthetic", ()))
@@ -168,7 +172,7 @@ class ImageSource(FeatureSource):
             extra = extra._replace(synthetic=torch.ones_like(extra.labels, dtype=torch.bool))
             stages["train"] = concatenate(stages["train"], extra)
         for stage in data.outliers.keys() - splits.keys():
-            like = Features(stages["test"].features.encoded)
+            like = Features(next(iter(stages.values())).features.encoded)
             rows = read_outlier_file(data.outliers[stage], self.encoder_names, self.classes, like)
             stages[stage] = rows._replace(features=self._with_prior([x.float() for x in rows.features.encoded]))
         return stages
@@ -179,7 +183,7 @@ class ImageSource(FeatureSource):
             if isinstance(entry, str):
                 splits[stage] = relabel(ADAPTATION_SETS[entry].load(data.root, data.download)["test"], splits["train"])
             elif entry.suffix != ".npz":
-                splits[stage] = relabel(read_outlier_folder(entry), splits["train"])
+                splits[stage] = relabel(read_outlier_folder(entry, data.screen), splits["train"])
         # ImageNet's million are listed from its folders. For the others, any seed should find its images.
         require_files([path for split in splits.values() if not split.listed_from_disk for path in split.paths])
         splits["train"] = (
@@ -194,7 +198,8 @@ class ImageSource(FeatureSource):
     def _prompts(self, data: FewShotData) -> list[list[str]]:
         if self.sentences is None:
             usual = [self.dataset.template] if self.dataset.template else None
-            return prompts.from_templates(self.templates or usual or prompts.imagenet_templates(), self.classes)
+            self.templates = self.templates or usual or prompts.imagenet_templates()
+            return prompts.from_templates(self.templates, self.classes)
         if self.sentences != "paper":
             return prompts.from_file(Path(self.sentences).expanduser(), self.classes)
         source = prompts.paper_sentences(str(self.dataset.sentences))
@@ -228,4 +233,4 @@ class ImageSource(FeatureSource):
             raise FewShotError(
                 f"The model's zero-shot classifier is not from {self.encoder_names[self.prior_encoder]}."
             )
-        return Features(tuple(encoded), unit(encoded[self.prior_encoder]) @ self.text_embeddings.mT)
+        return Features.with_prior(encoded, self.prior_encoder, self.text_embeddings)

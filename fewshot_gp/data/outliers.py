@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from fewshot_gp.data.splits import Split, images_in, plain_name, subfolders
+from fewshot_gp.data.folders import images_in, images_under, subfolders
+from fewshot_gp.data.screening import Screen
+from fewshot_gp.data.splits import Split, plain_name
 from fewshot_gp.errors import FewShotError, suggestion
 
 UNKNOWN = -1
@@ -38,14 +40,17 @@ def match_classes(names: Sequence[str], classes: Sequence[str], aliases: Sequenc
     return [position.get(plain_name(name), UNKNOWN) for name in names]
 
 
-def read_outlier_folder(folder: Path) -> Split[Path]:
+def read_outlier_folder(folder: Path, screen: Screen) -> Split[Path]:
     """Every image under `folder`. Each folder directly in it is a class, and loose images have the class ''."""
     if not folder.is_dir():
         raise FewShotError(
             f"data.ood_paths lists the file {folder}. Give a folder of images or, to a method on frozen encoders, "
             "an .npz feature file."
         )
-    split = Split.from_groups({"": images_in(folder)} | {sub.name: _images_under(sub) for sub in subfolders(folder)})
+    classes = {sub.name: list(images_under(sub)) for sub in subfolders(folder)}
+    split = Split.from_groups({"": images_in(folder)} | classes)
+    readable = screen.readable(split.paths)
+    split = split.select([row for row, path in enumerate(split.paths) if path in readable])
     if not len(split):
         raise FewShotError(f"data.ood_paths lists {folder}, which holds no images.")
     return split
@@ -55,7 +60,3 @@ def relabel(split: Split, train: Split) -> Split:
     """`split` with `train`'s labels, where a class has the name of one of its classes or of their folders."""
     labels = match_classes(split.classes, train.classes, train.folder_names())
     return Split(split.paths, [labels[label] for label in split.labels], train.classes)
-
-
-def _images_under(folder: Path) -> list[Path]:
-    return images_in(folder) + [path for sub in subfolders(folder) for path in _images_under(sub)]

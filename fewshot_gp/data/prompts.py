@@ -1,5 +1,6 @@
 """The sentences that describe each class to the zero-shot classifier."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from fewshot_gp.data.splits import plain_name
 from fewshot_gp.download import Source
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import read_json
+
+PHOTO = "a photo of a {}."
 
 _CAFO = "https://raw.githubusercontent.com/OpenGVLab/CaFo/a805a2aefc6757fdbe10ac9a3165520ceb0e01cb/gpt_file"
 
@@ -17,7 +20,14 @@ def paper_sentences(name: str) -> Source:
 
 
 def from_templates(templates: Sequence[str], classes: Sequence[str]) -> list[list[str]]:
-    return [[template.replace("{}", name.replace("_", " ")) for template in templates] for name in classes]
+    """A folder such as `012.Snow_Goose` reads as `Snow Goose`."""
+    words = (re.sub(r"^\d+\.\s*(?=[^\W\d])", "", name).replace("_", " ") for name in classes)
+    return [[template.replace("{}", name) for template in templates] for name in words]
+
+
+def require_templates(templates: Sequence[str], key: str) -> None:
+    if isinstance(templates, str) or not (templates and all("{}" in text for text in templates)):
+        raise FewShotError(f"{key} must list prompts that each hold {{}} where the class name goes.")
 
 
 def imagenet_templates() -> list[str]:

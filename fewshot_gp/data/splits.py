@@ -71,15 +71,6 @@ class Split(Generic[Ref]):
         return self.select(k_shot_rows(self.labels, self.classes, shots, seed))
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
-
-
-def images_in(folder: Path) -> list[Path]:
-    suffixes = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
-    return [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
-
-
 def plain_name(name: str) -> str:
     """A class name as it is matched: whatever its letter case, underscores, slashes and form of accents."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("/", " ").split())

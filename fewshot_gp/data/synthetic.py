@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from fewshot_gp.data.splits import Split, images_in, plain_name, subfolders
+from fewshot_gp.data.folders import images_in, subfolders
+from fewshot_gp.data.splits import Split, plain_name
 from fewshot_gp.errors import FewShotError, listing
 
 

@@ -48,7 +48,12 @@ def parse_name(name: str) -> tuple[str, str]:
     return library, model
 
 
-def load_encoder(name: str, cache_dir: Path | None = None, download: bool = True) -> FrozenEncoder:
+def load_encoder(
+    name: str,
+    cache_dir: Path | None = None,
+    download: bool = True,
+    remedy: str = ", or choose other encoders with --data.encoders",
+) -> FrozenEncoder:
     """The encoder with its pre-trained weights, on the CPU. It is an error if they cannot be had.
 
     `cache_dir` and `download` are for the published ResNets. The libraries keep their weights in their own cache.
@@ -69,5 +74,5 @@ def load_encoder(name: str, cache_dir: Path | None = None, download: bool = True
         raise FewShotError(
             f"Cannot load the weights of {name}: {brief(error)}\n"
             "Check the name and the network, or give a local copy (open_clip:local-dir:DIR, timm:local-dir:DIR, "
-            "hf:DIR), or choose other encoders with --data.encoders."
+            f"hf:DIR){remedy}."
         ) from error

@@ -11,7 +11,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.evaluation.calibration_metrics import (
     ExpectedCalibrationError,
     MaximumCalibrationError,
@@ -33,6 +33,7 @@ _CALIBRATION: dict[str, type[Metric]] = {
     "reliability": Reliability,
 }
 _MISTAKES = 100  # Episodes repeat images, so more than are shown.
+_SUSPECTS = 1000
 
 
 class Outcome(NamedTuple):
@@ -43,7 +44,8 @@ class Outcome(NamedTuple):
         labels: [M]. An outlier's is negative, unless the model has its class.
         zero_shot: The prior's own scores, [M, C], if there is one.
         episodic: Whether `prediction.item` numbers episodes.
-        stage: `test`, or the name of a set of outliers.
+        stage: `test`, the name of a set of outliers, or `train` for training rows that were held out.
+        of_fold: In cross-validation, what this fold's model takes its thresholds from.
     """
 
     prediction: Prediction
@@ -51,6 +53,7 @@ class Outcome(NamedTuple):
     zero_shot: Tensor | None = None
     episodic: bool = False
     stage: str = "test"
+    of_fold: HeldOut | None = None
 
     def among(self, classes: Tensor) -> "Outcome":
         """As if only the sorted `classes` [K] existed. They must include every label."""
@@ -86,18 +89,22 @@ class _Board(Callback, ABC):
     @abstractmethod
     def record(self, outcome: Outcome) -> None: ...
 
-    def spreads(self, prediction: Prediction) -> dict[str, Tensor]:
+    def held_out(self, outcome: Outcome) -> HeldOut:
+        return self.predictor.held_out if outcome.of_fold is None else outcome.of_fold
+
+    def spreads(self, outcome: Outcome) -> dict[str, Tensor]:
         """What histograms show: the confidence and, if there is one, the variance's held-out rank. Each is [M]."""
-        reference = self.predictor.held_out.variance
-        ranks = {} if reference is None else {"uncertainty": reference.rank(prediction.uncertainty)}
-        return {"confidence": prediction.probabilities.amax(1), **ranks}
+        spreads, reference = {"confidence": outcome.prediction.probabilities.amax(1)}, self.held_out(outcome).variance
+        if reference is not None and "uncertainty" in self.spread_names():
+            spreads["uncertainty"] = reference.rank(outcome.prediction.uncertainty)
+        return spreads
 
     def spread_names(self) -> list[str]:
         return ["confidence"] + ["uncertainty"] * (self.predictor.held_out.variance is not None)
 
-    def abstains(self, prediction: Prediction) -> Tensor:
-        rate = self.policy.abstain_rate
-        return self.predictor.held_out.abstains(prediction.probabilities, prediction.uncertainty, rate)
+    def abstains(self, outcome: Outcome) -> Tensor:
+        prediction, rate = outcome.prediction, self.policy.abstain_rate
+        return self.held_out(outcome).abstains(prediction.probabilities, prediction.uncertainty, rate)
 
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.predictor = pl_module.tested
@@ -154,13 +161,13 @@ class Scoreboard(_Board):
             metrics["zero_shot_accuracy"].update(outcome.zero_shot, labels)
         metrics["mistakes"].update(probabilities, labels, prediction.item)
 
-        right, abstains = probabilities.argmax(1) == labels, self.abstains(prediction)
-        sets = self.predictor.held_out.sets(probabilities, self.policy.coverage)
+        right, abstains = probabilities.argmax(1) == labels, self.abstains(outcome)
+        sets = self.held_out(outcome).sets(probabilities, self.policy.coverage)
         metrics["set_coverage"].update(sets.gather(1, labels[:, None])[:, 0])
         metrics["set_size"].update(sets.sum(1))
         metrics["abstained"].update(abstains)
         metrics["accuracy_answered"].update(right[~abstains])
-        for name, values in self.spreads(prediction).items():
+        for name, values in self.spreads(outcome).items():
             metrics[f"{name}_right"].update(values[right])
             metrics[f"{name}_wrong"].update(values[~right])
 
@@ -171,6 +178,17 @@ class Scoreboard(_Board):
                 f"The model ended below its prior: {self.results['accuracy']:.2%}, where the zero-shot classifier "
                 f"alone has {prior:.2%}. Check the training labels, or add images."
             )
+
+
+class LabelBoard(_Board):
+    """Finds the training images that a model fitted without them takes for another class."""
+
+    def build_metrics(self) -> dict[str, Metric]:
+        return {"suspects": ConfidentMistakes(_SUSPECTS)}
+
+    def record(self, outcome: Outcome) -> None:
+        if outcome.of_fold is not None and outcome.stage in ("train", "test"):
+            self.metrics["suspects"].update(outcome.prediction.probabilities, outcome.labels, outcome.prediction.item)
 
 
 class OutlierBoard(_Board):
@@ -197,8 +215,8 @@ class OutlierBoard(_Board):
         if self.predictor.has_variance:
             metrics["{}_variance"].update(prediction.uncertainty, outliers)
         if outliers:
-            metrics["abstained"].update(self.abstains(prediction))
+            metrics["abstained"].update(self.abstains(outcome))
             metrics["matched"].update(labels >= 0)
             metrics["accuracy"].update((prediction.probabilities.argmax(1) == labels)[labels >= 0])
-            for name, values in self.spreads(prediction).items():
+            for name, values in self.spreads(outcome).items():
                 metrics[name].update(values)

@@ -32,6 +32,10 @@ class ExactPosterior(NamedTuple):
         explained = torch.linalg.solve_triangular(self.factor, cross.mT, upper=False).square().sum(0)
         return (prior_variance - explained.double()).clamp_min(0)
 
+    def influence(self, cross: Tensor) -> Tensor:
+        """`k*ᵀ A⁻¹`, the weight of each training row's label in the mean: [M, N] to [M, N]."""
+        return torch.cholesky_solve(cross.mT, self.factor).mT
+
     def covariance(self, cross: Tensor, prior_covariance: Tensor) -> Tensor:
         """`K** − K*ᵀ A⁻¹ K*`, from [M, N] and [M, M] to float64 [M, M]."""
         half = torch.linalg.solve_triangular(self.factor, cross.mT, upper=False).double()

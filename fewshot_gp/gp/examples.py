@@ -1,10 +1,13 @@
 """Rows of frozen features, as every method on frozen encoders takes them."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fewshot_gp.gp.kernels import unit
 
 
 class Features(NamedTuple):
@@ -17,6 +20,13 @@ class Features(NamedTuple):
 
     encoded: tuple[Tensor, ...]
     prior: Tensor | None = None
+
+    @staticmethod
+    def with_prior(encoded: Sequence[Tensor], encoder: int | None, text_embeddings: Tensor | None) -> "Features":
+        """With the cosines of that encoder's rows and the unit class embeddings [C, D] as the prior, if any."""
+        if encoder is None or text_embeddings is None:
+            return Features(tuple(encoded))
+        return Features(tuple(encoded), unit(encoded[encoder]) @ text_embeddings.to(encoded[encoder]).mT)
 
     @property
     def rows(self) -> int:
@@ -57,12 +67,16 @@ class Examples(NamedTuple):
         """A mask, [N]."""
         return torch.ones_like(self.labels, dtype=torch.bool) if self.synthetic is None else ~self.synthetic
 
-    def without_copies(self) -> "Examples":
+    def distinct_rows(self) -> list[int]:
         """Only the first of any rows that have the same label and exactly the same features."""
         arrays, first = [x.cpu().numpy() for x in self.features.encoded], dict[tuple[int, bytes], int]()
         for row, label in enumerate(self.labels.tolist()):
             first.setdefault((label, hashlib.sha256(b"".join(x[row].tobytes() for x in arrays)).digest()), row)
-        return self if len(first) == len(self.labels) else self.select(self.labels.new_tensor(list(first.values())))
+        return list(first.values())
+
+    def without_copies(self) -> "Examples":
+        rows = self.distinct_rows()
+        return self if len(rows) == len(self.labels) else self.select(self.labels.new_tensor(rows))
 
     def counts(self) -> Tensor:
         """The number of rows of each class, [C]."""

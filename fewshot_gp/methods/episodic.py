@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 P = TypeVar("P", bound=EpisodicPredictor)
 
 AVERAGE_STEPS = 500
+_KEPT_VALIDATION = 40, 10  # Classes, and images of each, with which a saved model calibrates for other shapes.
 
 
 class EpisodicMethod(Method, Generic[P]):
@@ -214,7 +215,9 @@ class EpisodicMethod(Method, Generic[P]):
         self.tested.calibration = Calibration(temperature, shape.ways, shape.shots)
         probabilities = log_softmax_link(scores.double(), temperature).exp()
         self.tested.held_out = HeldOut.of(probabilities, labels, variance if self.tested.has_variance else None)
-        return SavedModel(self.name, self.tested, encoders=list(self.data.stores.encoders))
+        sample, sample_labels = self.data.validation_sample(*_KEPT_VALIDATION)
+        validation = features[sample].bfloat16(), sample_labels
+        return SavedModel(self.name, self.tested, encoders=list(self.data.stores.encoders), validation=validation)
 
     def adopt(self, model: SavedModel) -> None:
         self.predictor, self.average = cast(P, model.predictor), None

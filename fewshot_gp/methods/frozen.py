@@ -19,6 +19,7 @@ from fewshot_gp.predictors.base import FeaturePredictor
 from fewshot_gp.predictors.memory import ProblemSize, require_fit
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.predictors.tuner import Tuner
+from fewshot_gp.progress import without_messages
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class FrozenFeatureMethod(Method):
     def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:
         assert isinstance(data, FeatureData)
         if saved is not None:
-            data.serve_test_only(saved.text_embeddings)
+            data.serve_test_only(saved)
             return
         if trainer is not None and trainer.max_epochs != 1:
             raise FewShotError(f"{self.name} tunes in one epoch, so trainer.max_epochs must be 1.")
@@ -66,10 +67,13 @@ class FrozenFeatureMethod(Method):
         assert isinstance(data, FeatureData)
         self.data = data
         if trainer is not None:
-            target = trainer.strategy.root_device, _dtype(trainer.precision)
-            validation = None if data.validation is None else data.validation.to(*target)
-            self.tuner = self.build_tuner(data.train.to(*target), validation, data.seed)
+            self.tuner = self._tuner_of(data.train, trainer)
             data.tuning_steps = self.tuner.steps
+
+    def _tuner_of(self, train: Examples, trainer: Trainer) -> Tuner:
+        target = trainer.strategy.root_device, _dtype(trainer.precision)
+        validation = None if self.data.validation is None else self.data.validation.to(*target)
+        return self.build_tuner(train.to(*target), validation, self.data.seed)
 
     def carry_over(self, saved: SavedModel, data: FewShotData, trainer: Trainer) -> SavedModel:
         assert isinstance(data, FeatureData)
@@ -81,6 +85,10 @@ class FrozenFeatureMethod(Method):
             )
         if saved.encoders:  # The estimator does not know where its features came from.
             saved.require_encoders(source.encoders)
+        if data.own is not None:
+            trained = {image.pixels_sha256 for image in saved.images}
+            if seen := [path for path in source.images["test"] if data.own.screened.looks[path].digest in trained]:
+                log.warning(f"The model was fitted on {len(seen):,} of the test images, so its figures are too good.")
         row = data.test.features.select(slice(1)).to(trainer.strategy.root_device)
         try:
             cast(FeaturePredictor, saved.predictor).predict(row)
@@ -117,7 +125,9 @@ class FrozenFeatureMethod(Method):
         predictor = self.tuner.predictor()
         del self.tuner  # Its matrices are as large as the model's own.
         return SavedModel(
-            self.name, predictor, source.classes, source.encoders, source.prior_encoder, source.text_embeddings
+            *(self.name, predictor, source.classes, source.encoders, source.prior_encoder, source.text_embeddings),
+            images=self.data.training_images(),
+            templates=source.templates,
         )
 
     def adopt(self, model: SavedModel) -> None:
@@ -131,9 +141,26 @@ class FrozenFeatureMethod(Method):
         if batch is None:
             return {}
         with torch.autocast(self.device.type, enabled=False):
-            prediction = self.predictor.predict(batch.features, batch.items)
-        outcome = Outcome(prediction, batch.labels, batch.features.prior, stage=batch.stage)
+            predictor = self.predictor if batch.fold is None else self._without_fold(batch.fold)
+            prediction = predictor.predict(batch.features, batch.items)
+        own_limits = None if batch.fold is None else predictor.held_out
+        outcome = Outcome(prediction, batch.labels, batch.features.prior, stage=batch.stage, of_fold=own_limits)
         return {"outcome": outcome if batch.scored is None else outcome.among(batch.scored)}
+
+    def on_test_start(self) -> None:
+        self._folds: dict[int, FeaturePredictor] = {}
+
+    def on_test_end(self) -> None:
+        self._folds.clear()
+
+    def _without_fold(self, fold: int) -> FeaturePredictor:
+        """The whole method again, tuning and calibration included, on the other training rows."""
+        if fold not in self._folds:
+            self._folds.clear()
+            with torch.inference_mode(False), torch.enable_grad(), without_messages():
+                kept = self.data.train.select(~self.data.held_out[fold])
+                self._folds[fold] = self._tuner_of(kept, self.trainer).fit()
+        return self._folds[fold]
 
 
 def _dtype(precision: str) -> torch.dtype:

@@ -55,3 +55,7 @@ class FeaturePredictor(Predictor):
     @abstractmethod
     def predict(self, features: Features, item: Tensor | None = None) -> Prediction:
         """Classify M rows. `item` [M] numbers them, from 0 by default."""
+
+    def influence(self, features: Features) -> Tensor | None:
+        """How much each of the N distinct training rows weighs in M predictions, [M, N]; None if it keeps no rows."""
+        return None

@@ -1,5 +1,6 @@
 """CDKT's deep kernel, and its predictions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,17 +64,35 @@ class CDKTPredictor(EpisodicPredictor):
 
     def latents(self, tasks: Tasks, sweeps: int | None = None) -> tuple[Tensor, Tensor]:
         """The queries' posterior mean and variance, each [B, M, C]. Gradients pass through all the sweeps."""
-        scale, targets = self.scale, tasks.support_targets()
+        scale = self.scale
         kernel, cross, diagonal = (scale * block for block in self.base.blocks(tasks.support, tasks.query))
+        return self._posterior(kernel, tasks, sweeps or self.sweeps).predict(cross, diagonal)
+
+    def _posterior(self, kernel: Tensor, tasks: Tasks, sweeps: int) -> mean_field.MeanFieldPosterior:
+        targets = tasks.support_targets()
         powers = mean_field.balancing_powers(targets) if self.balance_classes else 1.0
-        posterior = mean_field.infer(
-            kernel, targets, self.temperature, self.mean, sweeps or self.sweeps, through_sweeps=True, powers=powers
+        return mean_field.infer(
+            kernel, targets, self.temperature, self.mean, sweeps, through_sweeps=True, powers=powers
         )
-        return posterior.predict(cross, diagonal)
 
     def scores(self, tasks: Tasks) -> Tensor:
         return self.latents(tasks)[0]
 
     def raw_outputs(self, tasks: Tasks) -> tuple[Tensor, Tensor, Tensor]:
-        mean, variance = self.latents(tasks)
+        return self._outputs(*self.latents(tasks))
+
+    def given(self, tasks: Tasks) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
+        posterior = self._posterior(self.scale * self.base.gram(tasks.support), tasks, self.sweeps)
+
+        def outputs(query: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            _, cross, diagonal = self.base.blocks(tasks.support, query)
+            return self._outputs(*posterior.predict(self.scale * cross, self.scale * diagonal))
+
+        return outputs
+
+    def bytes_needed(self, support_rows: int, ways: int) -> int:
+        """A sweep holds some six matrices a class."""
+        return 6 * 4 * ways * support_rows**2
+
+    def _outputs(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return mean, predictive_probabilities(mean, variance, self.temperature, self.samples), variance.mean(-1)

@@ -4,7 +4,7 @@ Shapes: B episodes, each with S support rows, M queries and C classes; D feature
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -82,6 +82,14 @@ class EpisodicPredictor(nn.Module, Predictor):
         """Scores and uncalibrated probabilities, both [B, M, C], and variances [B, M] if the method has any."""
         scores = self.scores(tasks)
         return scores, scores.softmax(-1), None
+
+    def given(self, tasks: Tasks) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | None]]:
+        """`raw_outputs` for any queries [B, M, D] beside these support sets. A costly method solves them once here."""
+        return lambda query: self.raw_outputs(tasks._replace(query=query))
+
+    def bytes_needed(self, support_rows: int, ways: int) -> int:
+        """For one support set, if that can be much."""
+        return 0
 
     def embed(self, inputs: Tensor) -> Tensor:
         """Pixels in [0, 1] [N, channels, S, S], or a frozen encoder's features, to [N, D] in float32 or better."""

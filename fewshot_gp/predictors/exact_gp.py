@@ -78,6 +78,9 @@ class ExactGPPredictor(FeaturePredictor):
             features, lambda chunk: (self.posterior.variance(self.kernel(self.embed(chunk)), self.prior_variance),)
         )[0]
 
+    def influence(self, features: Features) -> Tensor:
+        return self._in_chunks(features, lambda chunk: (self.posterior.influence(self.kernel(self.embed(chunk))),))[0]
+
     @torch.no_grad()
     def covariance(self, features: Features) -> Tensor:
         """The posterior covariance of the M rows, float64 [M, M]. Its diagonal is `variance`."""

@@ -23,6 +23,7 @@ from fewshot_gp.version import __version__
 FORMAT_VERSION = 1
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
 _PREFIX, _HELD_OUT = "predictor.", "held_out."
+_VALIDATION = "validation.features", "validation.labels"
 
 PREDICTORS: dict[str, type[Predictor]] = {
     predictor.kind: predictor
@@ -45,6 +46,14 @@ class EncoderRecord:
     weights_sha256: str | None
 
 
+@dataclass(frozen=True)
+class ImageRecord:
+    """A training image's path as it was given and, for a user's own image, the SHA-256 of its pixels."""
+
+    name: str
+    pixels_sha256: str | None
+
+
 @dataclass
 class SavedModel:
     """All that is needed to predict on another machine.
@@ -58,6 +67,9 @@ class SavedModel:
         text_embeddings: That encoder's unit class embeddings, [C, D].
         parameters: The arguments of the estimator that fitted it, if one did.
         policy: The coverage of its sets and how often it abstains, unless a caller asks otherwise.
+        images: Those behind the distinct training rows, if they came from files.
+        templates: The prompts behind `text_embeddings`, for a class that is added later; None for sentences.
+        validation: An episodic model's embeddings [N, D] of a few validation images, and their labels [N].
     """
 
     method: str
@@ -68,6 +80,9 @@ class SavedModel:
     text_embeddings: Tensor | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
+    images: list[ImageRecord] = field(default_factory=list)
+    templates: list[str] | None = None
+    validation: tuple[Tensor, Tensor] | None = None
 
     def require_encoders(self, found: Sequence[EncoderRecord]) -> None:
         """Refuse encoders other than the model's own. They go by their weights, or by name where those are unknown."""
@@ -89,6 +104,7 @@ class SavedModel:
         tensors |= {_HELD_OUT + key: tensor for key, tensor in self.predictor.held_out.tensors().items()}
         if self.text_embeddings is not None:
             tensors["text_embeddings"] = self.text_embeddings
+        tensors |= dict(zip(_VALIDATION, self.validation or (), strict=False))
         description = {
             "format_version": FORMAT_VERSION,
             "written_by": f"fewshot_gp {__version__}",
@@ -100,6 +116,8 @@ class SavedModel:
             "parameters": self.parameters,
             "policy": asdict(self.policy),
             "classes": self.classes,
+            "templates": self.templates,
+            "images": [asdict(image) for image in self.images],
         }
         # safetensors wants plain strides, and no two tensors on one storage.
         copies = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
@@ -131,6 +149,9 @@ class SavedModel:
                 text_embeddings=tensors.get("text_embeddings"),
                 parameters=description["parameters"],
                 policy=Policy(**description.get("policy", {})),
+                images=[ImageRecord(**image) for image in description.get("images", [])],
+                templates=description.get("templates"),
+                validation=(tensors[_VALIDATION[0]], tensors[_VALIDATION[1]]) if _VALIDATION[0] in tensors else None,
             )
-        except (FileNotFoundError, KeyError) as error:
+        except (FileNotFoundError, KeyError, TypeError) as error:
             raise FewShotError(f"The model in {folder} is damaged or incomplete: {brief(error)}") from error

@@ -41,7 +41,7 @@ class _Parser(LightningArgumentParser):
 
 
 class FewShotCLI(LightningCLI):
-    """Parses the arguments, and builds `model`, `datamodule` and `folder`. Nothing is read or written yet."""
+    """Parses the arguments, and builds `model`, `datamodule` and `folder`. Nothing is written yet."""
 
     model: Method
     datamodule: FewShotData
@@ -124,6 +124,9 @@ class FewShotCLI(LightningCLI):
         settings = {k: v for k, v in flatten(resolved).items() if not k.startswith("trainer.") or v != defaults[k]}
         if self.given is not None:
             settings["from_model"] = self.given.digest
+        self.datamodule = self.method.data_class(**dict(self.config.data.items()), seed=self.config.seed)
+        if content := self.datamodule.content():
+            settings["data.content"] = content[:16]
         label = "+".join(path.stem for path in self.files if path.stem != "wandb") or self.method.name
         experiment = experiment_name(label, settings)
         path = self.config.output_dir or Path("runs", f"{experiment}-seed{self.config.seed}")
@@ -136,7 +139,6 @@ class FewShotCLI(LightningCLI):
             raise FewShotError(f"checkpoint_steps must be at least 1, but it is {self.config.checkpoint_steps}.")
         self.config_init = self.parser.instantiate(self.config)
         self.policy = Policy(self.config.coverage, self.config.abstain_rate)
-        self.datamodule = self.method.data_class(**self.config_init.data, seed=self.config.seed)
         supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
         self.model = self.method(**supplied, **self.config_init.get("model", {}))
 
@@ -151,9 +153,7 @@ class FewShotCLI(LightningCLI):
         if (given := options["logger"]) is not False:  # The report draws its curves from the CSV files.
             loggers = [] if given in (None, True) else given if isinstance(given, list) else [given]
             options["logger"] = [CSVLog(self.folder.logs), *loggers]
-        if isinstance(
-            options["strategy"], str
-        ):  # These differ only in how processes start, which is not Lightning's job.
+        if isinstance(options["strategy"], str):  # These differ only in how processes start, which `processes` does.
             options["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", options["strategy"])
         if part_of is not None:
             device = part_of.strategy.root_device

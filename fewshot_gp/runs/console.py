@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fewshot_gp.errors import FewShotError, explain
+from fewshot_gp.progress import without_messages
 from fewshot_gp.ranks import SharedError
 from fewshot_gp.runs.stopping import Stopped, on_signals, stop_now
 
@@ -23,6 +24,7 @@ _NOISE = (
     r"You're resuming from a checkpoint that ended before the epoch ended",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"The `srun` command is available on your system but is not used",
+    r"Image size .* exceeds limit",  # Pillow's, before our own refusal.
 )
 
 
@@ -67,20 +69,17 @@ def muted(mute: bool) -> Iterator[None]:
     if not mute:
         yield
         return
-    level = _log.level
-    _log.setLevel(logging.ERROR)
     try:
-        yield
+        with without_messages():
+            yield
     except SharedError as error:
         raise SystemExit(1) from error
     except Stopped as error:
         raise SystemExit(128 + error.number) from error
-    finally:
-        _log.setLevel(level)
 
 
 @contextmanager
-def command() -> Iterator[None]:
+def command(stopped: str = "Stopped before the end. Run the same command to carry on.") -> Iterator[None]:
     """Print messages, and turn a problem that the user can fix into one message and a non-zero exit."""
     _log.setLevel(logging.INFO)
     _log.propagate = False  # open_clip gives the root logger a handler, which would print everything twice.
@@ -95,29 +94,41 @@ def command() -> Iterator[None]:
         print(f"Error: {explain(error)}", file=sys.stderr)
         raise SystemExit(1) from error
     except Stopped as error:
-        print("Stopped before the end. Run the same command to carry on.", file=sys.stderr)
+        print(stopped, file=sys.stderr)
         raise SystemExit(128 + error.number) from error
     finally:
         _log.propagate = True
 
 
 def summary(title: str, metrics: dict[str, float], notes: list[str], folder: Path) -> str:
-    interval = f" ± {metrics['accuracy_ci95']:.1%} (95% interval)" if "accuracy_ci95" in metrics else ""
-    rows = [("accuracy", f"{metrics['accuracy']:.1%}{interval}")]
-    if "zero_shot_accuracy" in metrics:
-        rows.append(("zero-shot", f"{metrics['zero_shot_accuracy']:.1%}"))
-    answered = f"; {metrics['accuracy_answered']:.1%} of the rest are right" if "accuracy_answered" in metrics else ""
-    rows += [
-        ("ECE", f"{metrics['ece']:.3f} ({metrics['ece_raw']:.3f} before calibration)"),
-        ("NLL", f"{metrics['nll']:.3f}"),
-        ("sets", f"{metrics['set_coverage']:.1%} hold the class, with {metrics['set_size']:.2f} classes on average"),
-        ("abstains", f"on {metrics['abstained']:.1%}{answered}"),
-        *(_outlier_row(key.removesuffix("/abstained"), metrics) for key in metrics if key.endswith("/abstained")),
+    rows = [
+        *(_figures(metrics) if "accuracy" in metrics else []),
         ("time", f"{metrics['fit_seconds']:.1f} s to fit, {metrics['test_seconds']:.1f} s to test"),
         ("folder", str(folder)),
         *(("note", note) for note in notes),
     ]
     return "\n".join([title, *(f"  {name:<10} {value}" for name, value in rows)])
+
+
+def _figures(metrics: dict[str, float]) -> list[tuple[str, str]]:
+    interval = f" ± {metrics['accuracy_ci95']:.1%} (95% interval)" if "accuracy_ci95" in metrics else ""
+    rows = [
+        (
+            "accuracy",
+            f"{metrics['accuracy']:.1%}{interval}{' (cross-validated)' * ('cross_validation_folds' in metrics)}",
+        )
+    ]
+    if "zero_shot_accuracy" in metrics:
+        rows.append(("zero-shot", f"{metrics['zero_shot_accuracy']:.1%}"))
+    answered = f"; {metrics['accuracy_answered']:.1%} of the rest are right" if "accuracy_answered" in metrics else ""
+    return [
+        *rows,
+        ("ECE", f"{metrics['ece']:.3f} ({metrics['ece_raw']:.3f} before calibration)"),
+        ("NLL", f"{metrics['nll']:.3f}"),
+        ("sets", f"{metrics['set_coverage']:.1%} hold the class, with {metrics['set_size']:.2f} classes on average"),
+        ("abstains", f"on {metrics['abstained']:.1%}{answered}"),
+        *(_outlier_row(key.removesuffix("/abstained"), metrics) for key in metrics if key.endswith("/abstained")),
+    ]
 
 
 def _outlier_row(stage: str, metrics: dict[str, float]) -> tuple[str, str]:

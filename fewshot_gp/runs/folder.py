@@ -23,7 +23,7 @@ _INCIDENTAL = {
     "report",
     "download_only",
     "checkpoint_steps",
-    *(f"data.{key}" for key in ("root", "cache_dir", "download", "num_workers", "batch_size")),
+    *(f"data.{key}" for key in ("root", "cache_dir", "download", "num_workers", "batch_size", "skip_unreadable")),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
     *(f"trainer.{key}" for key in ("logger", "log_every_n_steps", "profiler")),
     *(f"trainer.{key}" for key in ("enable_progress_bar", "enable_model_summary")),
@@ -32,7 +32,8 @@ _INCIDENTAL = {
 
 def identity(settings: dict[str, Any]) -> dict[str, Any]:
     """The flat settings that decide a run's results. Null ones are left out, so a new key that is null changes none."""
-    return {key: value for key, value in settings.items() if key not in _INCIDENTAL and value is not None}
+    ignored = _INCIDENTAL | ({"data.path", "data.test_path"} if "data.content" in settings else set())
+    return {key: value for key, value in settings.items() if key not in ignored and value is not None}
 
 
 def experiment_name(label: str, settings: dict[str, Any]) -> str:
@@ -55,11 +56,11 @@ class RunFolder:
         self.config, self.identity, self.overwrite = config, identity(settings), config["overwrite"]
         self.metrics_file, self.model = self.path / METRICS, self.path / "model"
         self.logs, self.page, self._curves = self.path / "logs", self.path / "report.html", self.path / CURVES
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints, self.review = self.path / "checkpoints", self.path / "review.csv"
         self._config_file, self._record = self.path / "config.yaml", self.path / RECORD
         # The mark of a finished run comes first, so that a folder which is half cleared never looks finished.
         self._contents = [self.metrics_file, self.model, self.checkpoints, self.logs, self._config_file]
-        self._contents += [self.page, self._curves]
+        self._contents += [self.page, self._curves, self.review]
 
     def is_done(self) -> bool:
         """Whether this very run has finished here, and is to be left alone. Refuses a folder that is another's."""
@@ -78,7 +79,9 @@ class RunFolder:
         finished = self.metrics_file.exists()
         if stored != self.identity and (finished or any(self.checkpoints.glob("*.ckpt"))):
             changes = "".join(
-                f"\n  {key}: {stored.get(key, 'unset')} there, {self.identity.get(key, 'unset')} now"
+                "\n  the images, features or labels have changed"
+                if key == "data.content"
+                else f"\n  {key}: {stored.get(key, 'unset')} there, {self.identity.get(key, 'unset')} now"
                 for key in sorted(stored | self.identity)
                 if stored.get(key, ...) != self.identity.get(key, ...)
             )

@@ -13,7 +13,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from fewshot_gp import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
-from fewshot_gp.evaluation.callbacks import OutlierBoard, Scoreboard
+from fewshot_gp.evaluation.callbacks import LabelBoard, OutlierBoard, Scoreboard
 from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.runs.callbacks import Stopwatch, ValidateLastStep, WholeRunProgress
 from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
@@ -21,6 +21,7 @@ from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
 from fewshot_gp.runs.console import Warnings, collect_warnings, summary
 from fewshot_gp.runs.page import Findings, draw, write_page
 from fewshot_gp.runs.processes import processes
+from fewshot_gp.runs.review import write_review
 from fewshot_gp.runs.stopping import on_signals
 from fewshot_gp.runs.tracking import Tracker
 
@@ -70,6 +71,7 @@ class _Run:
         self.cli, self.folder, self.model, self.data = cli, cli.folder, cli.model, cli.datamodule
         self.stopwatch = Stopwatch()
         self.boards = [Scoreboard(cli.policy), *(OutlierBoard(stage, cli.policy) for stage in self.data.outliers)]
+        self.boards += [LabelBoard()] * (self.data.own is not None)
         self.checkpoints = Checkpoints(self.folder.checkpoints, self.model.monitor, cli.config.checkpoint_steps)
         self.callbacks: list[Callback] = [self.stopwatch, *self.boards, self.checkpoints]
         if self.model.monitor is not None:
@@ -137,6 +139,8 @@ class _Run:
         trainer, start = self.trainer, time.perf_counter()
         with ranks.together():
             self.model.adopt(SavedModel.load(self.folder.model, trainer.strategy.root_device))
+        if not self.data.has_test:
+            return time.perf_counter() - start
         if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):
             log.warning(
                 "The trainer.* settings limit the test, so its figures may not cover the whole test set.",
@@ -147,11 +151,14 @@ class _Run:
 
     def _finish(self, times: dict[str, float], tracker: Tracker, warnings: Warnings) -> str:
         cli, folder, data = self.cli, self.folder, self.data
-        metrics = {key: x for board in self.boards for key, x in board.results.items()} | times
+        metrics = {key: x for board in self.boards for key, x in board.results.items()} | data.test_notes() | times
         curves = {key: x for board in self.boards for key, x in board.curves.items()}
         title, figures = f"{self.model.name} on {data.describe()}", {}
+        if (review := data.findings(curves.get("suspects", []))) is not None:
+            write_review(folder.review, review)
         if cli.config.report:
-            findings = Findings(title, metrics, curves, self.model.kernel_matrices(), cli.policy, warnings.messages)
+            kernels = self.model.kernel_matrices()
+            findings = Findings(title, metrics, curves, kernels, cli.policy, warnings.messages, review)
             figures = draw(findings, data, folder.logs)
             write_page(folder.page, findings, figures, data)
         # What a sweep may maximise without touching the test set.

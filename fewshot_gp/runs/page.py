@@ -11,12 +11,14 @@ from torch import Tensor
 
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.base import Answer, FewShotData
+from fewshot_gp.data.own_images import MISLABELLED, Finding
 from fewshot_gp.evaluation import plots
 from fewshot_gp.files import write_text
 from fewshot_gp.images import ImageRef, read_image
 from fewshot_gp.runs.csv_log import read_training_logs
 
 _MISTAKES_SHOWN = 12
+_FINDINGS_SHOWN = 24
 _THUMBNAIL = 160
 
 
@@ -27,6 +29,7 @@ class Findings:
     Attributes:
         curves: As the callbacks of `evaluation` keep them.
         kernels: Each named term of the kernel among a few test images, [M, M].
+        review: What to look at among the user's own images; None for a benchmark.
     """
 
     title: str
@@ -35,14 +38,27 @@ class Findings:
     kernels: list[tuple[str, Tensor]]
     policy: Policy
     notes: list[str]
+    review: list[Finding] | None = None
 
 
 def draw(findings: Findings, data: FewShotData, logs: Path) -> dict[str, bytes]:
     """Every figure as a PNG, by name. None holds a user's image."""
     metrics, curves = findings.metrics, findings.curves
+    figures = _of_the_test(metrics, curves) if data.has_test else {}
+    if series := read_training_logs(logs):
+        figures["training"] = plots.training_curves(series)
+    figures |= {stage: plots.histograms(curves, stage) for stage in data.outliers if f"{stage}/abstained" in metrics}
+    matrices = [matrix.cpu().numpy() for _, matrix in findings.kernels]
+    figures |= {f"kernel/{number}": plots.kernel_matrix(matrix) for number, matrix in enumerate(matrices)}
+    if len(matrices) > 1:
+        figures["kernel/sum"] = plots.kernel_matrix(sum(matrices[1:], matrices[0]))
+    return figures
+
+
+def _of_the_test(metrics: dict[str, float], curves: dict[str, Any]) -> dict[str, bytes]:
     before, after = (f"ECE {metrics[key]:.3f}" for key in ("ece_raw", "ece"))
     answered = metrics.get("accuracy_answered")
-    figures = {
+    return {
         "reliability": plots.reliability(
             [
                 (f"before calibration: {before}", curves["reliability_raw"]),
@@ -56,21 +72,15 @@ def draw(findings: Findings, data: FewShotData, logs: Path) -> dict[str, bytes]:
             None if answered is None else (1 - metrics["abstained"], 1 - answered),
         ),
     }
-    if series := read_training_logs(logs):
-        figures["training"] = plots.training_curves(series)
-    figures |= {stage: plots.histograms(curves, stage) for stage in data.outliers if f"{stage}/abstained" in metrics}
-    matrices = [matrix.cpu().numpy() for _, matrix in findings.kernels]
-    figures |= {f"kernel/{number}": plots.kernel_matrix(matrix) for number, matrix in enumerate(matrices)}
-    if len(matrices) > 1:
-        figures["kernel/sum"] = plots.kernel_matrix(sum(matrices[1:], matrices[0]))
-    return figures
 
 
 def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: FewShotData) -> None:
     mistakes: dict[str, tuple[Answer, float]] = {}
-    for confidence, *row in findings.curves["mistakes"]:
+    suspects = [found for found in findings.review or [] if found.kind == MISLABELLED]
+    doubted = {found.path for found in suspects}
+    for confidence, *row in findings.curves.get("mistakes", []):
         answer = data.answer(*map(int, row))
-        if len(mistakes) < _MISTAKES_SHOWN:
+        if len(mistakes) < _MISTAKES_SHOWN and answer.image not in doubted:
             mistakes.setdefault(answer.name, (answer, confidence))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -81,6 +91,10 @@ def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: 
         figures=figures,
         outliers=[stage for stage in data.outliers if stage in figures],
         mistakes=mistakes.values(),
+        suspects=suspects,
+        duplicates=[found for found in findings.review or [] if found.kind != MISLABELLED],
+        reviewed=bool(getattr(data, "held_out", ())),
+        shown=_FINDINGS_SHOWN,
     )
     write_text(path, page)
 

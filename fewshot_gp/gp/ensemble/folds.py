@@ -39,6 +39,12 @@ def can_hold_out(train: Examples) -> Tensor:
     return train.real() & (train.counts()[train.labels] > 1)
 
 
+def cross_validation_folds(labels: Tensor, usable: Tensor, count: int) -> list[Tensor]:
+    """Up to `count` masks [N] that hold each of the `usable` rows [N] once, and share every class out evenly."""
+    rank = rank_in_class(labels)
+    return [mask for fold in range(min(count, len(labels))) if (mask := usable & (rank % count == fold)).any()]
+
+
 def make_folds(train: Examples, enough_rows: int = _ENOUGH_ROWS) -> list[Fold]:
     """Up to four folds by rank within the class, over which every class has the same total weight.
 

@@ -1,0 +1,46 @@
+"""`python -m fewshot_gp.predict RUN/model PATH... [--support FOLDER] [--out FILE.csv]`: label images."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def main(args: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m fewshot_gp.predict", description="Label images with a saved model.")
+    add = parser.add_argument
+    add("model", type=_path, help="A run's folder, or the model/ in it.")
+    add("paths", type=_path, nargs="+", metavar="PATH", help="Images, or folders with images at any depth.")
+    add("--support", type=_path, help="For an episodic model: its classes, as class folders or a CSV file.")
+    add("--out", type=_path, help="A .csv or .jsonl file. Without it, a table is printed.")
+    add("--format", choices=("csv", "jsonl", "table"), help="Whatever the name of --out.")
+    add("--sort", choices=("uncertainty", "confidence"), help="The most unfamiliar, or the least sure, first.")
+    add("--top", type=int, default=3, help="How many of the likeliest classes to give.")
+    add("--examples", type=int, default=3, help="How many of the labelled images that weighed most to give.")
+    add("--coverage", type=float, help="The share of sets that should hold the class. By default, the run's.")
+    add("--abstain_rate", type=float, help="The most of held-out images to abstain on. By default, the run's.")
+    add("--encoders", nargs="+", metavar="NAME", help="Where the model's frozen encoders now lie, in their order.")
+    add("--skip_unreadable", action="store_true", help="Leave out support images that cannot be read.")
+    add("--device", help="cpu or cuda. By default, a GPU if there is one.")
+    add("--batch_size", type=int, default=16, help="Images that go through an encoder at once.")
+    add("--cache_dir", type=_path, help="As train's data.cache_dir, which holds the DINO and MoCo weights.")
+    options = parser.parse_intermixed_args(args)
+
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As in `launch`, before torch is imported.
+    from fewshot_gp.inference.command import predict
+    from fewshot_gp.runs.console import command
+
+    with command(stopped="Stopped before the end. No file was written."):
+        try:
+            predict(options)
+        except BrokenPipeError:  # A reader such as head has had enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(141) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""`review.csv`: those of a user's images that are likely mislabelled, or there twice."""
+
+import csv
+import io
+import logging
+from pathlib import Path
+
+from fewshot_gp.data.own_images import MISLABELLED, Finding
+from fewshot_gp.files import write_text
+from fewshot_gp.text import to_cell
+
+log = logging.getLogger(__name__)
+
+
+def write_review(file: Path, findings: list[Finding]) -> None:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["finding", "path", "label", "other_path", "other_label", "confidence"])
+    for *names, confidence in findings:
+        writer.writerow([*(to_cell(str(name or "")) for name in names), confidence and round(confidence, 4)])
+    write_text(file, text.getvalue())
+    if suspects := sum(found.kind == MISLABELLED for found in findings):
+        log.warning(f"{suspects:,} of the training images may be mislabelled. {file.name} lists them.")
