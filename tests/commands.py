@@ -1,5 +1,6 @@
 """Arguments for quick runs, and reading what they wrote."""
 
+import csv
 import json
 import time
 from pathlib import Path
@@ -10,6 +11,15 @@ CDKT = ["--config", "cdkt_cub.yaml", *QUICK, "--trainer.max_steps", 3]
 
 def ensemble(clip_name):
     return ["--config", "gp_eurosat.yaml", "--data.encoders", f"[{clip_name}]", "--data.shots", 4]
+
+
+def own_folder(clip_name, path):
+    return ["--config", "gp_folder.yaml", "--data.encoders", f"[{clip_name}]", "--data.path", path]
+
+
+def table(file):
+    with Path(file).open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
 
 
 def metrics(folder):

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import threading
+from contextlib import nullcontext
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -110,6 +111,20 @@ def refused(train, capsys):
         message = printed[printed.index("Error: ") :]
         assert len(message) < 1000
         return message
+
+    return call
+
+
+@pytest.fixture
+def predict(capsys):
+    """Runs the command in this process, and returns what it printed. With `fails`, it must exit with 1."""
+    from fewshot_gp.predict import main
+
+    def call(*args, fails=False):
+        capsys.readouterr()
+        with pytest.raises(SystemExit, match="1") if fails else nullcontext():
+            main([*map(str, args)])
+        return capsys.readouterr()
 
     return call
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,6 +30,14 @@ def save(image, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)
     return path
+
+
+def make_swatches(folder, count=5, first=0, colours=COLOURS):
+    """Class folders that the tiny CLIP can tell apart."""
+    for colour in colours:
+        for number in range(first, first + count):
+            save(swatch(colour, number), Path(folder, colour, f"{number}.png"))
+    return Path(folder)
 
 
 def make_cub(root, classes=20, images=18):

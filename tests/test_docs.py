@@ -6,20 +6,51 @@ from pathlib import Path
 
 import pytest
 
+from fewshot_gp.encoders import from_open_clip
 from fewshot_gp.methods import METHODS
 from fewshot_gp.runs.cli import FewShotCLI
 from fewshot_gp.runs.keys import keys_of
+from tests import fakes
+from tests.commands import table
 
 PROJECT = Path(__file__).parent.parent
 PAGES = {path: path.read_text(encoding="utf-8") for path in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]}
 TEXT = "\n".join(PAGES.values())
 
 
+@pytest.fixture
+def photos(tiny_clip, monkeypatch):
+    """The files that the examples name, with the tiny CLIP in place of any pre-trained weights."""
+    encoder = from_open_clip.load(f"local-dir:{tiny_clip}")
+    for module in ("from_open_clip", "from_transformers"):
+        monkeypatch.setattr(f"fewshot_gp.encoders.{module}.load", lambda name: encoder)
+    fakes.make_swatches("photos")
+    fakes.make_swatches("new_photos", 3, 20)
+    for number in range(3):
+        fakes.save(fakes.picture(0, number), Path(f"more/herons/{number}.png"))
+
+
 @pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=lambda code: str(len(code)))
-def test_a_python_example_fits_a_model(code):
+def test_a_python_example_fits_a_model(code, photos):
     names = {}
     exec(code, names)
-    assert names["model"].score(names["features"], names["labels"]) > 0.75
+    if "answers" in names:
+        assert sum(answer.label in answer.path for answer in names["answers"]) >= 9
+    else:
+        assert names["model"].score(names["features"], names["labels"]) > 0.75
+
+
+def test_the_commands_for_one_s_own_images_run(photos, train, predict):
+    for label in range(15):
+        for number in range(5):
+            fakes.save(fakes.picture(label, number), Path(f"many_classes/{label}/{number}.png"))
+    lines = re.findall(r"^python -m fewshot_gp\.(predict|train) (.*(?:photos|many_classes).*)", TEXT, re.M)
+    for name, line in sorted(set(lines), reverse=True):
+        quick = ["--trainer.max_steps", 2, "--data.val_episodes", 5, "--data.test_episodes", 5] * ("cdkt" in line)
+        args = shlex.split(line, comments=True)
+        printed = predict(*args).err if name == "predict" else train(*args, *quick, "--overwrite", "true").out
+        assert "Labelled 12 images" in printed or "accuracy" in printed
+    assert sum(row["label"] in row["path"] for row in table("predictions.csv")) >= 9
 
 
 @pytest.mark.parametrize("line", re.findall(r"^python -m fewshot_gp\.(?:train|prepare) (--config [a-z].*)", TEXT, re.M))

@@ -206,10 +206,14 @@ class FeatureData(FewShotData):
         ]
 
     def training_images(self) -> list[ImageRecord]:
-        """Those behind the distinct training rows."""
+        """Those behind the distinct training rows. A benchmark's are named from the root, wherever that lies."""
         files, looks = self.source.images.get("train"), {} if self.own is None else self.own.screened.looks
-        paths = [files[row] for row in self.train.distinct_rows()] if files else []
-        return [ImageRecord(str(path), looks[path].digest if path in looks else None) for path in paths]
+        return [
+            ImageRecord(str(path), looks[path].digest)
+            if path in looks
+            else ImageRecord(str(path.relative_to(self.root) if path.is_relative_to(self.root) else path), None)
+            for path in ([files[row] for row in self.train.distinct_rows()] if files else [])
+        ]
 
     def answer(self, item: int, position: int, predicted: int) -> Answer:
         image, classes = self.source.images["test"][item] if self.source.images else None, self.source.classes

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 # Tasks that agree on these need the same downloads.
 _SOURCES = (
     *("backbone", "from_model", "data.dataset", "data.path", "data.encoders"),
-    *("data.sentences", "data.ood_paths", "data.root", "data.cache_dir"),
+    *("data.sentences", "data.test_path", "data.ood_paths", "data.root", "data.cache_dir"),
 )
 
 

@@ -48,7 +48,6 @@ def predict(options: Namespace) -> None:
         answers = in_order(answers, options.sort)
     columns = min(options.top, len(model.classes)), min(options.examples, len(model.examples))
     if out is None:
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # A file's name may not be text.
         write(answers, sys.stdout, *columns)
     else:
         with atomic(out) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:

@@ -24,7 +24,8 @@ from fewshot_gp.predictors.saved import ImageRecord, SavedModel
 
 log = logging.getLogger(__name__)
 
-_FOLDS, _FEWEST_HELD_OUT = 5, 10
+# Up to 25 images, the support's folds calibrated worse than validation classes, even of another domain.
+_FOLDS, _FEWEST_HELD_OUT, _ENOUGH_HELD_OUT = 5, 10, 40
 _VALIDATION_QUERIES, _QUERIES_A_CLASS = 1000, 5
 
 
@@ -97,12 +98,12 @@ class SupportHead(Head):
 
     def _calibrate(self, validation: tuple[Tensor, Tensor] | None) -> bool:
         counts = self.labels.bincount()
-        if int((usable := counts[self.labels] > 1).sum()) >= _FEWEST_HELD_OUT:
+        usable, episodes, source = counts[self.labels] > 1, [], "the model's own validation classes"
+        if validation is not None and usable.sum() < _ENOUGH_HELD_OUT:
+            episodes = list(self._validation_episodes(*validation, counts.tolist()))
+        if not episodes and usable.sum() >= _FEWEST_HELD_OUT:
             masks = cross_validation_folds(self.labels, usable, _FOLDS)
             episodes, source = [(self._tasks(~mask), self.labels[mask]) for mask in masks], "folds of the support set"
-        else:
-            episodes = [] if validation is None else list(self._validation_episodes(*validation, counts.tolist()))
-            source = "the model's own validation classes"
         if not episodes:
             return False
         log.info(f"The model was calibrated for other ways or shots. Calibrating it again, on {source}.")

@@ -1,5 +1,6 @@
 """What a command prints: messages, errors and the closing summary."""
 
+import io
 import logging
 import sys
 import warnings
@@ -81,6 +82,8 @@ def muted(mute: bool) -> Iterator[None]:
 @contextmanager
 def command(stopped: str = "Stopped before the end. Run the same command to carry on.") -> Iterator[None]:
     """Print messages, and turn a problem that the user can fix into one message and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not be text, or not in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     _log.setLevel(logging.INFO)
     _log.propagate = False  # open_clip gives the root logger a handler, which would print everything twice.
     for name in ("pytorch_lightning", "lightning_fabric"):

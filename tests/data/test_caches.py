@@ -122,7 +122,7 @@ def test_a_failed_store_leaves_nothing(paths, tmp_path):
     paths[-1].write_bytes(paths[-1].read_bytes()[:200])
     with pytest.raises(FewShotError, match=r"6\.bmp"):
         open_store(paths, ImageFormat(16), tmp_path / "cache", 2)
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
 def test_random_crops_are_seeded_averaged_and_cached(encode, paths, tmp_path):

@@ -75,7 +75,8 @@ def test_a_copy_that_was_begun_is_completed_in_its_own_layout(own_root):
     ("name", "path", "message"),
     [
         ("folder", None, "--data.path"),
-        ("folder", "nowhere", "must be a folder"),
+        ("folder", "nowhere", "no folder or file"),
+        ("cub", "nowhere", "must be a folder"),
         ("cub", ".", "images"),
         ("cross", ".", "does not apply"),
     ],

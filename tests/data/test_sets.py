@@ -67,7 +67,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(own_root):
     ("change", "message"),
     [
         (lambda text: text.encode("utf-16"), "encoding"),
-        (lambda text: text.replace(",", ";").encode(), "separated by commas"),
+        (lambda text: text.replace(",", " ").encode(), "no header"),
         (lambda text: (text + "x.jpg\n").encode(), "Line 92"),
         (lambda text: (text + "x.jpg,n00000000\n").encode(), r"not there: .*x\.jpg"),
         (lambda text: (text + "x.jpg,n00000014\n").encode(), "train and test splits .* share the classes n00000014"),

@@ -44,6 +44,8 @@ def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, ever
         args = ["--config", config, "--data.path", "features.npz"]
     else:
         args = ["-c", "gp_eurosat.yaml", "-c", config, "--data.encoders", f"[{clip_name}]", "--data.shots", 3]
+    if config.endswith("_folder.yaml"):
+        args += ["--data.path", every_root / "CUB_200_2011/images" if episodic else fakes.make_swatches("swatches")]
     assert "accuracy" in train(*args, "--data.root", "own" if config == "demo.yaml" else every_root).out
     (folder,) = Path("runs").iterdir()
     assert {"config.yaml", "run.json", "model", "metrics.json"} < {path.name for path in folder.iterdir()}
@@ -51,6 +53,7 @@ def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, ever
     assert sorted(path.name for path in (folder / "model").iterdir()) == ["model.json", "tensors.safetensors"]
     values = json.loads((folder / "metrics.json").read_text())
     extra = {"accuracy_ci95", "accuracy_batch_std"} if episodic else {"zero_shot_accuracy"}
+    extra |= {"cross_validation_folds"} if config == "gp_folder.yaml" else set()
     calibration = {name + kind for name in ("ece", "mce", "tace", "brier") for kind in ("", "_raw")}
     others = {"accuracy", "nll", "aurc", "set_coverage", "set_size", "abstained", "fit_seconds", "test_seconds"}
     assert values.keys() - {"accuracy_answered"} == calibration | others | extra

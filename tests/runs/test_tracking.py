@@ -69,7 +69,7 @@ def test_a_failed_run_is_marked_in_both_places(refused):
 
 def test_a_resumed_run_keeps_its_id_and_a_redone_one_does_not(train, monkeypatch):
     def ids():
-        return {path.name.rpartition("-")[2] for path in Path("run/logs/wandb").glob("offline-run-*")}
+        return {path.name.split("-")[3] for path in Path("run/logs/wandb").glob("offline-run-*")}
 
     with monkeypatch.context() as patch:
         patch.setattr(EpisodicMethod, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGUSR1))
