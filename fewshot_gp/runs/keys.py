@@ -71,5 +71,7 @@ def plain_type_error(message: str) -> str:
     kinds = re.findall(r"^ +- (.*)", message, re.MULTILINE)
     words = [_TYPE_WORDS.get(kind.removeprefix("Expected a <class '").removesuffix("'>")) for kind in kinds]
     if not match or not words or None in words:
-        return message
+        return message.removeprefix('Parser key "config": ')
+    if "text" in words and match[2][:1].isdigit():
+        return f"{match[1]} must be text, but YAML reads it as the number {match[2]}. Put it in quotes."
     return f"{match[1]} must be {' or '.join(map(str, words))}, but it is {match[2]}."

@@ -11,6 +11,14 @@ def parse(*args):
     return FewShotCLI([str(arg) for arg in args])
 
 
+@pytest.mark.parametrize("name", ["007", "2024", "1.5"])
+def test_a_name_that_yaml_takes_for_a_number_is_not_misread(name):
+    assert parse("-c", "gp_folder.yaml", "--data.path", name).datamodule.own.path == Path(name)
+    Path("own.yaml").write_text(f"data: {{path: {name}}}")
+    with pytest.raises(ValueError, match=r"^data\.path must be text.* in quotes"):
+        parse("-c", "gp_folder.yaml", "-c", "own.yaml")
+
+
 def test_help_lists_the_keys_of_the_chosen_method(capsys):
     for args, present, absent in [
         ([], "--model.temperature", "--data.encoders"),
