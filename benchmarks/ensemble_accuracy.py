@@ -22,10 +22,11 @@ from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.evaluation.metrics import Accuracy
 from fewshot_gp.gp.ensemble.folds import rank_in_class
 from fewshot_gp.gp.examples import Examples, Features
-from fewshot_gp.methods import GDA, GPEnsemble, LinearProbe
+from fewshot_gp.methods import METHODS, GPEnsemble
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
-from fewshot_gp.methods.gda import fit_gda
+from fewshot_gp.rivals.gda import fit_gda
 
+GDA, LinearProbe = METHODS["gda"], METHODS["linear_probe"]
 MAIN = ("cifar100", "pets", "flowers")
 ECE_LIMITS = {1: 0.10, 2: 0.10, 4: 0.06, 16: 0.04}
 

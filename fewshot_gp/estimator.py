@@ -20,7 +20,7 @@ from fewshot_gp.predictors.inputs import as_features, require_alike, require_pri
 from fewshot_gp.predictors.memory import ProblemSize, require_fit, require_memory
 from fewshot_gp.predictors.paper_gp import PaperPredictor
 from fewshot_gp.predictors.recipes import Recipe, RecipeName
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 from fewshot_gp.seeding import balanced_subset
 
 _METHOD = "gp_ensemble"

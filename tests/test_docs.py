@@ -55,7 +55,7 @@ def test_the_commands_for_one_s_own_images_run(photos, train, predict):
 
 @pytest.mark.parametrize("line", re.findall(r"^python -m fewshot_gp\.(?:train|prepare) (--config [a-z].*)", TEXT, re.M))
 def test_a_command_is_accepted(line):
-    line = line.replace("RUN/model", str(PROJECT / "tests/predictors/format_1/cdkt"))
+    line = line.replace("RUN/model", str(PROJECT / "tests/format_1/cdkt"))
     assert FewShotCLI(shlex.split(line, comments=True)).model.name in METHODS
 
 

@@ -15,7 +15,7 @@ from fewshot_gp.data.image_store import open_store
 from fewshot_gp.data.splits import Split
 from fewshot_gp.encoders.backbones import FeatureFormat, InputFormat
 from fewshot_gp.encoders.registry import load_encoder
-from fewshot_gp.predictors.saved import EncoderRecord
+from fewshot_gp.saved import EncoderRecord
 from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from fewshot_gp.errors import FewShotError, choose, listing, require_at_least
 from fewshot_gp.gp.ensemble.folds import can_hold_out, cross_validation_folds
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.predictors.memory import ProblemSize
-from fewshot_gp.predictors.saved import ImageRecord, SavedModel
+from fewshot_gp.saved import ImageRecord, SavedModel
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from fewshot_gp.encoders.registry import load_encoder, parse_name
 from fewshot_gp.errors import FewShotError, require_at_least
 from fewshot_gp.gp.examples import Examples, Features, concatenate
 from fewshot_gp.predictors.memory import ProblemSize
-from fewshot_gp.predictors.saved import EncoderRecord
+from fewshot_gp.saved import EncoderRecord
 from fewshot_gp.seeding import balanced_subset
 
 log = logging.getLogger(__name__)

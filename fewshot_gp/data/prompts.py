@@ -19,10 +19,13 @@ def paper_sentences(name: str) -> Source:
     return Source(f"gpt_file/{name}_prompt.json", f"{_CAFO}/{name}_prompt.json")
 
 
-def from_templates(templates: Sequence[str], classes: Sequence[str]) -> list[list[str]]:
+def in_words(name: str) -> str:
     """A folder such as `012.Snow_Goose` reads as `Snow Goose`."""
-    words = (re.sub(r"^\d+\.\s*(?=[^\W\d])", "", name).replace("_", " ") for name in classes)
-    return [[template.replace("{}", name) for template in templates] for name in words]
+    return re.sub(r"^\d+\.\s*(?=[^\W\d])", "", name).replace("_", " ")
+
+
+def from_templates(templates: Sequence[str], classes: Sequence[str]) -> list[list[str]]:
+    return [[template.replace("{}", in_words(name)) for template in templates] for name in classes]
 
 
 def require_templates(templates: Sequence[str], key: str) -> None:

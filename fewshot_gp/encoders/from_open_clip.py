@@ -23,14 +23,17 @@ def load(name: str) -> FrozenEncoder:
     def tokenizer() -> Any:
         return open_clip.get_tokenizer(model_name)
 
+    def tokenize(sentences: Sequence[str]) -> Tensor:
+        return tokenizer()(list(sentences))
+
     def text_features(sentences: Sequence[str]) -> Tensor:
-        return network.encode_text(tokenizer()(list(sentences)).to(next(network.parameters()).device))
+        return network.encode_text(tokenize(sentences).to(next(network.parameters()).device))
 
     settings = {
         "preprocess": open_clip.get_model_preprocess_cfg(network),
         "model": open_clip.get_model_config(model_name),
     }
-    return FrozenEncoder(network, preprocess, channels_last(network.encode_image), settings, text_features)
+    return FrozenEncoder(network, preprocess, channels_last(network.encode_image), settings, text_features, tokenize)
 
 
 def _resolve(name: str) -> tuple[str, str | None]:

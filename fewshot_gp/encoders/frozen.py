@@ -28,6 +28,7 @@ class FrozenEncoder:
         image_features: A batch [N, 3, H, W] to features [N, D].
         settings: Whatever else decides the features, the preprocessing above all, as JSON values.
         text_features: N sentences to embeddings [N, D] in the images' space; None without a text tower.
+        tokenize: N sentences to that tower's tokens, [N, its length].
     """
 
     network: nn.Module
@@ -35,6 +36,7 @@ class FrozenEncoder:
     image_features: Callable[[Tensor], Tensor]
     settings: dict[str, Any]
     text_features: Callable[[Sequence[str]], Tensor] | None = None
+    tokenize: Callable[[Sequence[str]], Tensor] | None = None
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False)

@@ -26,7 +26,7 @@ from fewshot_gp.inference.heads import FittedHead, Head, SupportHead
 from fewshot_gp.inference.labelled import LabelledImages, NewImage, Place, Rows
 from fewshot_gp.predictors.episodic import EpisodicPredictor
 from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
-from fewshot_gp.predictors.saved import EncoderRecord, ImageRecord, SavedModel
+from fewshot_gp.saved import EncoderRecord, ImageRecord, SavedModel
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.inference.labelled import NewImage, Place, Rows
 from fewshot_gp.predictors.memory import ProblemSize, require_fit
 from fewshot_gp.predictors.recipes import Recipe
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 
 
 def fit_ensemble(

@@ -20,7 +20,7 @@ from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.base import FeaturePredictor
 from fewshot_gp.predictors.episodic import EpisodicPredictor, Tasks
 from fewshot_gp.predictors.memory import require_memory
-from fewshot_gp.predictors.saved import ImageRecord, SavedModel
+from fewshot_gp.saved import ImageRecord, SavedModel
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from fewshot_gp.data.own_layouts import Classes, read_listing
 from fewshot_gp.data.screening import Screen
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.inference.embedding import as_items
-from fewshot_gp.predictors.saved import ImageRecord
+from fewshot_gp.saved import ImageRecord
 from fewshot_gp.text import composed
 
 log = logging.getLogger(__name__)

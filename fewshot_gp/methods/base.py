@@ -10,7 +10,7 @@ from torch import Tensor
 from fewshot_gp.data.base import FewShotData
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.predictors.base import Predictor
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 
 CHECKPOINT_VERSION = 1
 
@@ -31,6 +31,11 @@ class Method(LightningModule, ABC):
 
     shares_fit: ClassVar[bool] = True
     """Whether all of a run's processes fit together. If not, the first fits alone."""
+
+    @classmethod
+    def keys_from(cls) -> type:
+        """The class whose arguments and docstring are the `model.*` keys and their help."""
+        return cls
 
     @abstractmethod
     def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:

@@ -30,7 +30,7 @@ from fewshot_gp.methods.cuda_graph import GraphedLoss
 from fewshot_gp.methods.loss_log import LossLog, diverged
 from fewshot_gp.methods.weight_average import WeightAverage
 from fewshot_gp.predictors.episodic import Calibration, EpisodicPredictor, Tasks
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.base import Method
 from fewshot_gp.predictors.base import FeaturePredictor
 from fewshot_gp.predictors.memory import ProblemSize, require_fit
-from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.predictors.tuner import Tuner
 from fewshot_gp.progress import without_messages
+from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""What a method has fitted, how it predicts, and how it is saved. Nothing here imports Lightning."""
+"""What a method has fitted, and how it predicts. Nothing here imports Lightning."""

@@ -27,6 +27,10 @@ class Prediction(NamedTuple):
     item: Tensor
 
 
+PREDICTORS: dict[str, type["Predictor"]] = {}
+"""Every kind that has been imported."""
+
+
 class Predictor(ABC):
     """A fitted model that can be written as JSON and tensors."""
 
@@ -38,6 +42,11 @@ class Predictor(ABC):
 
     held_out = HeldOut()
     """What its thresholds for abstaining and for sets come from. Whoever calibrates it sets this."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "kind" in vars(cls) and PREDICTORS.setdefault(cls.kind, cls).__qualname__ != cls.__qualname__:
+            raise TypeError(f"The kind '{cls.kind}' is {PREDICTORS[cls.kind].__name__}'s. Choose another.")
 
     @abstractmethod
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -22,7 +22,7 @@ from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)
 
-_LARGEST_COSINE = 1.01  # Room for half-precision rounding.
+LARGEST_COSINE = 1.01  # Room for half-precision rounding.
 
 
 class PaperTuner(Tuner):
@@ -106,7 +106,7 @@ def _checked_mean(mean: Mean | None, train: Examples) -> Mean:
         if mean == "clip":
             raise FewShotError("mean: clip needs zero-shot scores. Add an open_clip encoder or a prior, or use zero.")
         return mean or "zero"
-    if mean in (None, "clip") and (largest := float(prior.abs().max())) > _LARGEST_COSINE:
+    if mean in (None, "clip") and (largest := float(prior.abs().max())) > LARGEST_COSINE:
         raise FewShotError(
             f"The paper's recipe takes the prior as cosines, but it reaches {largest:.3g}. "
             "Divide logits by CLIP's scale of 100, or use the default recipe, which takes any scale."

@@ -22,7 +22,7 @@ from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_argumen
 from fewshot_gp.runs.csv_log import CSVLog
 from fewshot_gp.runs.folder import RunFolder, experiment_name
 from fewshot_gp.runs.from_model import GivenModel
-from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error
+from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error, sections_of
 from fewshot_gp.runs.tracking import name_wandb_runs
 from fewshot_gp.version import __version__
 
@@ -98,7 +98,7 @@ class FewShotCLI(LightningCLI):
             add("--backbone", type=str, default="conv4", help=networks)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for section, owner in (("model", self.method), ("data", self.method.data_class), ("trainer", Trainer)):
+        for section, owner in sections_of(self.method).items():
             parser.add_class_arguments(
                 owner, section, skip=set(SUPPLIED[section]), instantiate=False, fail_untyped=False
             )

@@ -7,8 +7,8 @@ from typing import Any
 from fewshot_gp.encoders.backbones import frozen_encoder
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import value_digest
-from fewshot_gp.predictors.saved import read_description
 from fewshot_gp.runs.config_files import ConfigFile, Flag
+from fewshot_gp.saved import read_description
 
 log = logging.getLogger(__name__)
 

@@ -28,11 +28,14 @@ _TOP_LEVEL = {
 }
 
 
+def sections_of(method: type[Method]) -> dict[str, type]:
+    return {"model": method.keys_from(), "data": method.data_class, "trainer": Trainer}
+
+
 def keys_of(method: type[Method]) -> set[str]:
-    sections = {"model": method, "data": method.data_class, "trainer": Trainer}
     keys = {
         f"{section}.{name}"
-        for section, owner in sections.items()
+        for section, owner in sections_of(method).items()
         for name in inspect.signature(owner).parameters.keys() - SUPPLIED[section]
     }
     return (

@@ -14,7 +14,6 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from fewshot_gp import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.callbacks import LabelBoard, OutlierBoard, Scoreboard
-from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.runs.callbacks import Stopwatch, ValidateLastStep, WholeRunProgress
 from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
 from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
@@ -24,6 +23,7 @@ from fewshot_gp.runs.processes import processes
 from fewshot_gp.runs.review import write_review
 from fewshot_gp.runs.stopping import on_signals
 from fewshot_gp.runs.tracking import Tracker
+from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from fewshot_gp.errors import FewShotError
 from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.paper_tuner import PaperTuner
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 from tests.fakes import clusters, with_synthetic
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 from tests import fakes
 from tests.commands import CDKT, ensemble, metrics, snapshot
 

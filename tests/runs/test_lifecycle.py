@@ -7,9 +7,9 @@ import torch
 from filelock import FileLock
 
 from fewshot_gp.methods.episodic import EpisodicMethod
-from fewshot_gp.predictors.saved import SavedModel
 from fewshot_gp.runs.config_files import shipped_names
 from fewshot_gp.runs.csv_log import read_training_logs
+from fewshot_gp.saved import SavedModel
 from tests import fakes
 from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot
 

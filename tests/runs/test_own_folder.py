@@ -8,7 +8,7 @@ import pytest
 
 from fewshot_gp import GPEnsembleClassifier
 from fewshot_gp.comparison.report import write_report
-from fewshot_gp.predictors.saved import SavedModel
+from fewshot_gp.saved import SavedModel
 from tests import fakes
 from tests.commands import QUICK, metrics, own_folder, snapshot, table
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from fewshot_gp.methods.gda import fit_gda
+from fewshot_gp.methods.linear_probe import fit_probe
 from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.methods import GDA, LinearProbe
-from fewshot_gp.methods.gda import fit_gda
-from fewshot_gp.methods.linear_probe import fit_probe
 from fewshot_gp.predictors.linear import LinearSearch, joined
 from tests.fakes import clusters
 

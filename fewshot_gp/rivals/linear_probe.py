@@ -1,13 +1,14 @@
 """The linear probe, as in Radford et al., "Learning Transferable Visual Models From Natural Language Supervision"."""
 
 import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from fewshot_gp.errors import FewShotError, require_positive
 from fewshot_gp.gp.examples import Examples
-from fewshot_gp.methods.frozen import FrozenFeatureMethod
-from fewshot_gp.predictors.linear import LinearPredictor, LinearSearch, joined
+from fewshot_gp.predictors.linear import LinearPredictor, joined
+from fewshot_gp.rivals.frozen import FrozenRival, Problem
 
 
 def fit_probe(train: Examples, inverse_penalty: float) -> LinearPredictor:
@@ -25,21 +26,20 @@ def fit_probe(train: Examples, inverse_penalty: float) -> LinearPredictor:
     return LinearPredictor(rows.new_tensor(weight.T), rows.new_tensor(bias))
 
 
-class LinearProbe(FrozenFeatureMethod):
+@dataclass
+class LinearProbe(FrozenRival[LinearPredictor]):
     """Logistic regression on the encoders' joined unit features.
 
     Args:
-        inverse_penalties: The values of scikit-learn's C to choose from. The first is used if nothing is held out.
+        inverse_penalties: The values of scikit-learn's C to choose from.
     """
 
     name = "linear_probe"
 
-    def __init__(self, inverse_penalties: tuple[float, ...] = (100.0, 10.0, 1000.0)) -> None:
-        super().__init__()
-        if not inverse_penalties:
-            raise FewShotError("model.inverse_penalties is empty. Give at least one value.")
-        require_positive("model", inverse_penalties=min(inverse_penalties))
-        self.inverse_penalties = inverse_penalties
+    inverse_penalties: tuple[float, ...] = (100.0, 10.0, 1000.0)
 
-    def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> LinearSearch:
-        return LinearSearch(fit_probe, self.inverse_penalties, train, validation)
+    def settings(self) -> Sequence[float]:
+        return self.inverse_penalties
+
+    def start(self, problem: Problem, setting: float) -> LinearPredictor:
+        return fit_probe(problem.train, setting)

@@ -9,26 +9,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fewshot_gp import rivals  # noqa: F401  (importing a predictor registers its kind)
 from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
-from fewshot_gp.predictors.base import Predictor
-from fewshot_gp.predictors.cdkt import CDKTPredictor
-from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
-from fewshot_gp.predictors.linear import LinearPredictor
-from fewshot_gp.predictors.paper_gp import PaperPredictor
-from fewshot_gp.predictors.protonet import PrototypePredictor
+from fewshot_gp.predictors import cdkt, gp_ensemble, paper_gp, protonet  # noqa: F401
+from fewshot_gp.predictors.base import PREDICTORS, Predictor
 from fewshot_gp.version import __version__
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
 _PREFIX, _HELD_OUT = "predictor.", "held_out."
 _VALIDATION = "validation.features", "validation.labels"
-
-PREDICTORS: dict[str, type[Predictor]] = {
-    predictor.kind: predictor
-    for predictor in (GPEnsemblePredictor, PaperPredictor, LinearPredictor, CDKTPredictor, PrototypePredictor)
-}
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """GDA: Wang et al., "A Hard-to-Beat Baseline for Training-free CLIP-based Adaptation" (ICLR 2024)."""
 
+from dataclasses import dataclass
+
 import torch
 
-from fewshot_gp.errors import require_positive
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.gp.whitening import NO_SCATTER, class_means
-from fewshot_gp.methods.frozen import FrozenFeatureMethod
-from fewshot_gp.predictors.linear import LinearPredictor, LinearSearch, joined
+from fewshot_gp.predictors.linear import LinearPredictor, joined
+from fewshot_gp.rivals.frozen import FrozenRival, Problem
 
 
 def fit_gda(train: Examples, ridge: float) -> LinearPredictor:
@@ -27,7 +28,8 @@ def fit_gda(train: Examples, ridge: float) -> LinearPredictor:
     return LinearPredictor(weight, -0.5 * (means.mT * weight).sum(0))
 
 
-class GDA(FrozenFeatureMethod):
+@dataclass
+class GDA(FrozenRival[LinearPredictor]):
     """Gaussian discriminant analysis with one shared covariance, on the encoders' joined unit features.
 
     Args:
@@ -36,10 +38,7 @@ class GDA(FrozenFeatureMethod):
 
     name = "gda"
 
-    def __init__(self, ridge: float = 1.0) -> None:
-        super().__init__()
-        require_positive("model", ridge=ridge)
-        self.ridge = ridge
+    ridge: float = 1.0
 
-    def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> LinearSearch:
-        return LinearSearch(fit_gda, [self.ridge], train, validation)
+    def start(self, problem: Problem, setting: None) -> LinearPredictor:
+        return fit_gda(problem.train, self.ridge)

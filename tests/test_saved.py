@@ -15,7 +15,7 @@ from fewshot_gp.images import ImageFormat
 from fewshot_gp.predictors.cdkt import CDKTPredictor
 from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
 from fewshot_gp.predictors.episodic import Calibration, Tasks
-from fewshot_gp.predictors.saved import EncoderRecord, SavedModel
+from fewshot_gp.saved import EncoderRecord, SavedModel
 from tests.fakes import clusters
 
 

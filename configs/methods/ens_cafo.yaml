@@ -1,0 +1,2 @@
+# An overlay for any gp_*.yaml: zero-shot CLIP plus one trained cache an encoder.
+method: ens_cafo

@@ -1,0 +1,2 @@
+# An overlay for any gp_*.yaml: CLIP's zero-shot classifier, with the same prompts.
+method: zero_shot

@@ -1,0 +1,60 @@
+"""Tip-Adapter: Zhang et al., "Tip-Adapter: Training-free Adaption of CLIP for Few-shot Classification" (2022)."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.gp.examples import Features
+from fewshot_gp.gp.kernels import unit
+from fewshot_gp.predictors.scores import ScorePredictor
+from fewshot_gp.rivals.frozen import FrozenRival, Problem, zero_shot_logits
+
+ALPHAS = (1.0, 0.1, 0.3, 0.6, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 150.0, 500.0)
+BETAS = (5.5, 0.5, 1.0, 2.0, 3.5, 8.0, 12.0, 20.0)
+
+
+def cache_logits(rows: Tensor, keys: Tensor, values: Tensor, beta: float) -> Tensor:
+    """`exp(−β (1 − z Kᵀ)) Y` for the unit rows `z` of `rows` [M, D], keys [N, D] and one-hot values [N, C]."""
+    return (beta * (unit(rows) @ keys.mT - 1)).exp() @ values
+
+
+@dataclass
+class Cache(ScorePredictor):
+    """The zero-shot logits plus `α` times `cache_logits`."""
+
+    kind = "cache"
+
+    keys: Tensor
+    values: Tensor
+    alpha: float
+    beta: float
+
+    def scores(self, features: Features) -> Tensor:
+        cached = cache_logits(features.encoded[0], self.keys, self.values, self.beta)
+        return zero_shot_logits(features) + self.alpha * cached
+
+
+@dataclass
+class TipAdapter(FrozenRival[Cache]):
+    """Zero-shot CLIP plus a cache of the training images' features. Nothing is trained.
+
+    Args:
+        alphas: The cache's weights to choose from.
+        betas: Its sharpnesses to choose from.
+    """
+
+    name, needs, clip_alone = "tip_adapter", "scores", True
+
+    alphas: tuple[float, ...] = ALPHAS
+    betas: tuple[float, ...] = BETAS
+
+    def start(self, problem: Problem, setting: Any) -> Cache:
+        rows, *others = problem.train.features.encoded
+        if others:
+            raise FewShotError(f"{self.name} takes CLIP's features alone. Name them with --data.encoders.")
+        return Cache(unit(rows), problem.train.one_hot(), self.alphas[0], self.betas[0])
+
+    def variants(self, model: Cache) -> list[Cache]:
+        return [replace(model, alpha=alpha, beta=beta) for beta in self.betas for alpha in self.alphas]
