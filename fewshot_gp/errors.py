@@ -3,7 +3,8 @@
 import difflib
 import errno
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import fields
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -68,3 +69,12 @@ def require_positive(section: str, **values: float) -> None:
     for key, value in values.items():
         if not 0 < value < float("inf"):
             raise FewShotError(f"{section}.{key} must be a number above 0, but it is {value}.")
+
+
+def require_positive_fields(keys: Any, but: Sequence[str] = ()) -> None:
+    """The same for each number in a dataclass of `model.*` keys, and in its tuples, which may not be empty."""
+    for name, value in ((own.name, getattr(keys, own.name)) for own in fields(keys) if own.name not in but):
+        if not (values := value if isinstance(value, tuple | list) else [value]):
+            raise FewShotError(f"model.{name} is empty. Give at least one value.")
+        for number in (x for x in values if type(x) in (int, float)):
+            require_positive("model", **{name: number})

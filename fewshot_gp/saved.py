@@ -13,7 +13,7 @@ from fewshot_gp import rivals  # noqa: F401  (importing a predictor registers it
 from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
-from fewshot_gp.predictors import cdkt, gp_ensemble, paper_gp, protonet  # noqa: F401
+from fewshot_gp.predictors import cdkt, gp_ensemble, paper_gp  # noqa: F401
 from fewshot_gp.predictors.base import PREDICTORS, Predictor
 from fewshot_gp.version import __version__
 

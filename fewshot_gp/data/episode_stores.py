@@ -87,7 +87,7 @@ class ImageStores(EpisodeStores):
                     copy[start : start + _RESIDENT_CHUNK] = images.rot90(turns, (1, 2))
 
     def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        plans = np.stack([self.augmentation.plan(generator(seed, "augment", n), rows.shape[1], n) for n in episodes])
+        plans = self.plans(rows.shape[1], episodes, seed)
         if self.resident is not None:
             return rows, plans
         turns, rows = np.divmod(rows, len(self.arrays["train"]))
@@ -95,6 +95,9 @@ class ImageStores(EpisodeStores):
         for count in np.unique(turns[turns > 0]):
             images[turns == count] = np.rot90(images[turns == count], count, (1, 2))
         return images, plans
+
+    def plans(self, rows: int, episodes: range, seed: int) -> np.ndarray:
+        return np.stack([self.augmentation.plan(generator(seed, "augment", n), rows, n) for n in episodes])
 
     def training_inputs(self, items: Tensor, plan: Tensor) -> Tensor:
         return self.augmentation.apply(items if self.resident is None else self.resident[items], plan)

@@ -1,8 +1,9 @@
 """Episodes. Each is a function of the seed, the stage and its index, and of nothing else."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fewshot_gp.data.splits import Split
 from fewshot_gp.errors import FewShotError, require_at_least
+from fewshot_gp.images import ImageRef, image_digest
 from fewshot_gp.predictors.episodic import Tasks
 from fewshot_gp.seeding import generator
 
@@ -83,6 +85,17 @@ class EpisodeSampler:
         """The split's rows that B episodes use, [B, rows]."""
         return np.stack([self._rows(episode) for episode in episodes])
 
+    def minibatches(self, episodes: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+        """In place of each episode, as many rows from all classes: the rows and their classes, both [B, rows]."""
+        rows, labels = self._pool
+        streams = (generator(self.seed, "minibatch", episode) for episode in episodes)
+        drawn = np.stack([random.choice(len(rows), len(self.shape.labels), replace=False) for random in streams])
+        return rows[drawn], labels[drawn]
+
+    @functools.cached_property
+    def _pool(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.concatenate(self.members), np.arange(len(self.members)).repeat([*map(len, self.members)])
+
     def _rows(self, episode: int) -> np.ndarray:
         random, queries = generator(self.seed, self.stage, episode), self.shape.queries
         classes = random.choice(len(self.members), self.shape.ways, replace=False)
@@ -91,3 +104,33 @@ class EpisodeSampler:
             for label, shots in zip(classes, self.shape.support, strict=True)
         ]
         return np.concatenate([rows[:-queries] for rows in drawn] + [rows[-queries:] for rows in drawn])
+
+
+class DrawnEpisode(NamedTuple):
+    """One that another library drew: its images in an episode's order, and the class of each."""
+
+    images: Sequence[ImageRef]
+    classes: Sequence[str]
+
+
+Draw = Callable[[EpisodeShape, int, int], DrawnEpisode]
+"""From a shape, a seed and an episode's number."""
+
+
+class ListedEpisodes(EpisodeSampler):
+    """The first `count` episodes that are drawn elsewhere. `split` holds each distinct image once."""
+
+    def __init__(self, draw: Draw, shape: EpisodeShape, seed: int, count: int) -> None:
+        distinct: dict[tuple[str, bytes], tuple[int, ImageRef]] = {}
+        self._listed = [
+            [
+                distinct.setdefault((name, image_digest(image)), (len(distinct), image))[0]
+                for image, name in zip(*draw(shape, seed, episode), strict=True)
+            ]
+            for episode in range(count)
+        ]
+        classes, labels = np.unique([name for name, _ in distinct], return_inverse=True)
+        self.split = Split([image for _, image in distinct.values()], labels.tolist(), classes.tolist())
+
+    def _rows(self, episode: int) -> np.ndarray:
+        return np.array(self._listed[episode])

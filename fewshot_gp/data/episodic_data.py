@@ -15,7 +15,7 @@ from fewshot_gp import ranks
 from fewshot_gp.data.augmentation import Augmentation, AugmentationName
 from fewshot_gp.data.base import Answer, Batches, FewShotData
 from fewshot_gp.data.episode_stores import EpisodeStores, FeatureStores, ImageStores
-from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape
+from fewshot_gp.data.episodes import EpisodeSampler, EpisodeShape, ListedEpisodes
 from fewshot_gp.data.episodic_sets import EPISODIC_SETS, EpisodicSet
 from fewshot_gp.data.outliers import name_outliers, read_outlier_folder
 from fewshot_gp.data.own_images import OwnImages
@@ -43,6 +43,14 @@ class TrainingBatch(NamedTuple):
 
     items: Tensor
     plans: Tensor
+
+
+class Minibatch(NamedTuple):
+    """A `TrainingBatch` of as many images from all training classes, with their `labels` [B, rows]."""
+
+    items: Tensor
+    plans: Tensor
+    labels: Tensor
 
 
 class EvaluationBatch(NamedTuple):
@@ -82,6 +90,8 @@ class EpisodicData(FewShotData):
     """
 
     stores: EpisodeStores
+    minibatches = False
+    """Whether training serves a `Minibatch` in place of episodes."""
 
     def __init__(
         self,
@@ -160,6 +170,9 @@ class EpisodicData(FewShotData):
             return self.own.load_by_class(self.shape.ways, self.seed, trains="train" in self.stages)
         return self.dataset.load(self.root, self.download, self.path)
 
+    def content(self) -> str | None:
+        return super().content() or self.dataset.content
+
     def fetch(self) -> None:
         self._splits()
         for entry in self.outliers.values():
@@ -170,17 +183,31 @@ class EpisodicData(FewShotData):
     def _load(self, device: torch.device) -> None:
         if "train" in self.stages:
             self._require_even_shares("data.episodes_per_step is")
-        splits = self._splits()
+        splits, draws = dict(self._splits()), self.dataset.draws
+        if "train" in draws and "train" in self.stages:
+            if self.rotated_classes or isinstance(self.stores, FeatureStores):
+                raise FewShotError(
+                    "A Taskset makes new images in each step, so neither a frozen encoder nor data.rotated_classes "
+                    "can train on it. Register its MetaDataset instead."
+                )
+            draws["train"](self.shape, self.seed, 0)  # Refuses tasks of another shape, before anything is written.
+        listed = {
+            stage: ListedEpisodes(draws[stage], self.shape, self.seed, count)
+            for stage, count in self.episodes.items()
+            if stage in draws
+        }
+        splits |= {stage: episodes.split for stage, episodes in listed.items()}
         self.classes = {stage: list(split.classes) for stage, split in splits.items()}
         self.training_labels = splits["train"].labels
         copies = {"train": 4 if self.rotated_classes else 1}
         self.samplers = {
-            stage: EpisodeSampler(splits[stage], self.shape, self.seed, stage, copies.get(stage, 1))
+            stage: listed.get(stage)
+            or EpisodeSampler(splits[stage], self.shape, self.seed, stage, copies.get(stage, 1))
             for stage in self.stages
         }
         outliers = {stage: self._read_outliers(entry) for stage, entry in self.outliers.items()}
         self.stores.fill({stage: splits[stage] for stage in self.stages} | outliers, self, device)
-        if "train" in self.stages and isinstance(self.stores, ImageStores):
+        if "train" in self.stages and "train" not in draws and isinstance(self.stores, ImageStores):
             self.stores.move_training_rows(device, copies["train"])
         self._device, self._test, self._validation_labels = device, splits["test"], splits["val"].labels
         self._validation_rows = self.samplers["val"].rows(range(self.episodes["val"]))
@@ -237,18 +264,29 @@ class EpisodicData(FewShotData):
                 f"{self.episodes_per_epoch}. For the whole budget, make data.episodes_per_epoch a multiple."
             )
 
-        def batch(_: int) -> TrainingBatch:
+        def batch(_: int) -> TrainingBatch | Minibatch:
             # Numbered by the episodes trained on, not by position in the epoch: a resumed run carries straight on.
             episodes = range(
                 self.episodes_seen + ranks.rank(), self.episodes_seen + self.episodes_per_step, ranks.count()
             )
-            arrays = self.stores.training_items(self.samplers["train"].rows(episodes), episodes, self.seed)
-            return TrainingBatch._make(map(self._tensor, arrays))
+            if self.minibatches:
+                rows, labels = self.samplers["train"].minibatches(episodes)
+                return Minibatch._make(
+                    map(self._tensor, (*self.stores.training_items(rows, episodes, self.seed), labels))
+                )
+            return TrainingBatch._make(map(self._tensor, self._training_episodes(episodes)))
 
         return Batches(self.episodes_per_epoch // self.episodes_per_step, batch)
 
+    def _training_episodes(self, episodes: range) -> tuple[np.ndarray, np.ndarray]:
+        if (draw := self.dataset.draws.get("train")) is None:
+            return self.stores.training_items(self.samplers["train"].rows(episodes), episodes, self.seed)
+        stores = cast(ImageStores, self.stores)
+        images = np.array([[*map(stores.image_format.decode, draw(self.shape, self.seed, n).images)] for n in episodes])
+        return images, stores.plans(images.shape[1], episodes, self.seed)
+
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if isinstance(batch, TrainingBatch):
+        if isinstance(batch, TrainingBatch | Minibatch):
             self.episodes_seen += self.episodes_per_step
         return batch
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
+from fewshot_gp.data.episodes import Draw
 from fewshot_gp.data.episodic_layouts import CUB, LISTS, OMNIGLOT, PICKLES, TABLES, Groups, Layout
 from fewshot_gp.data.splits import STAGES, Split, require_files, warn_if_partial
 from fewshot_gp.download import Source, ensure_present
@@ -23,6 +24,8 @@ class EpisodicSet:
         sources: For the layouts that can be fetched, their parts, relative to that folder. The last is the default.
         size: The published (classes, images).
         image_format: The protocol's input size and colours.
+        draws: For the stages whose episodes another library draws.
+        content: A digest of images that are in memory, for a run's identity.
     """
 
     title: str
@@ -31,11 +34,13 @@ class EpisodicSet:
     sources: Mapping[Layout, tuple[Source, ...]] = field(default_factory=dict)
     size: tuple[int, int] | None = None
     image_format: ImageFormat = field(default_factory=lambda: ImageFormat(84))
+    draws: Mapping[str, Draw] = field(default_factory=dict)
+    content: str | None = None
 
     def load(self, root: Path, download: bool, path: Path | None = None) -> dict[str, Split[ImageRef]]:
         """The three splits, from the folder `path` if there is one, else from under `root`."""
         folder, layout = self._find(root, download) if path is None else (path, self._layout_of(path))
-        splits = _checked(layout.read(folder), folder)
+        splits = checked_splits(layout.read(folder), folder)
         if self.size is not None:
             found = sum(len(split.classes) for split in splits.values()), sum(map(len, splits.values()))
             warn_if_partial(self.title, found, self.size)
@@ -81,6 +86,8 @@ class Transfer:
     title: str
     source: EpisodicSet
     target: EpisodicSet
+    draws: Mapping[str, Draw] = field(default_factory=dict)
+    content: None = None
 
     @property
     def image_format(self) -> ImageFormat:
@@ -91,10 +98,11 @@ class Transfer:
             raise FewShotError(f"data.path does not apply to {self.title}, which reads two data sets from data.root.")
         source, target = self.source.load(root, download), self.target.load(root, download)
         train = {name: images for split in source.values() for name, images in split.groups().items()}
-        return _checked({"train": train, "val": target["val"].groups(), "test": target["test"].groups()}, root)
+        return checked_splits({"train": train, "val": target["val"].groups(), "test": target["test"].groups()}, root)
 
 
-def _checked(groups: Groups, folder: Path) -> dict[str, Split[ImageRef]]:
+def checked_splits(groups: Groups, folder: Path) -> dict[str, Split[ImageRef]]:
+    """The splits, if they share no class and no image."""
     splits = {stage: Split.from_groups(groups[stage]) for stage in STAGES}
     for first, second in combinations(STAGES, 2):
         for kind, key in (("classes", "classes"), ("images", "paths")):

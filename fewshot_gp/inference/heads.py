@@ -88,7 +88,8 @@ class SupportHead(Head):
         query = self.predictor.embed(encoded[0])
         scores, _, variance = self._outputs(query[None])
         variance = None if variance is None else variance[0].double()
-        return Judgement(self._probabilities(scores[0]), variance, unit(query) @ unit(self.support).mT)
+        support, query = map(unit, self.predictor.comparable(self.support, query))
+        return Judgement(self._probabilities(scores[0]), variance, query @ support.mT)
 
     def _probabilities(self, scores: Tensor) -> Tensor:
         return log_softmax_link(scores.double(), self.temperature).exp()

@@ -113,8 +113,8 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
 
     def _marginal(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
         """`ELBO / N` of the N support and query points together, [B]."""
-        gp, labels = self.predictor, torch.cat([tasks.support_labels, query_labels], 1)
-        kernel = gp.scale * gp.base.gram(torch.cat([tasks.support, tasks.query], 1))
+        gp, (features, labels) = self.predictor, tasks.joined(query_labels)
+        kernel = gp.scale * gp.base.gram(features)
         targets = one_hot(labels, tasks.ways).mT.to(kernel.dtype)
         posterior = mean_field.infer(kernel, targets, gp.temperature, gp.mean, self.settings.train_sweeps)
         if self.settings.ml_bound == "augmented":

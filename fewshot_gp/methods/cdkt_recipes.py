@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from fewshot_gp.errors import FewShotError, choose, require_at_least, require_positive
 from fewshot_gp.gp.deep_kernels import KernelName
-from fewshot_gp.methods.episodic import AVERAGE_STEPS
+from fewshot_gp.predictors.episodic import AVERAGE_STEPS
 
 Objective = Literal["ml", "pl"]
 Bound = Literal["augmented", "gaussian"]

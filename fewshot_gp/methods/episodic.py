@@ -18,7 +18,7 @@ from fewshot_gp.calibration.fitting import fit_temperature
 from fewshot_gp.calibration.links import log_softmax_link
 from fewshot_gp.data.augmentation import AugmentationName
 from fewshot_gp.data.base import FewShotData
-from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, TrainingBatch
+from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, Minibatch, TrainingBatch
 from fewshot_gp.data.outliers import UNKNOWN
 from fewshot_gp.encoders.backbones import Head, InputFormat, build_backbone, frozen_encoder, is_pretrained, is_timm
 from fewshot_gp.errors import listing, require_at_least, require_positive
@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=EpisodicPredictor)
 
-AVERAGE_STEPS = 500
 _KEPT_VALIDATION = 40, 10  # Classes, and images of each, with which a saved model calibrates for other shapes.
 
 
@@ -74,6 +73,10 @@ class EpisodicMethod(Method, Generic[P]):
     @abstractmethod
     def loss(self, tasks: Tasks, query_labels: Tensor) -> Tensor:
         """The mean loss of B embedded episodes, whose query labels are [B, M]."""
+
+    def plain_loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """For a method that asks for `minibatches`: of features [B, rows, D] and training classes [B, rows]."""
+        raise NotImplementedError
 
     def augmentation(self, drawings: bool) -> AugmentationName:
         """The one to use, unless `data.augmentation` is set."""
@@ -146,7 +149,7 @@ class EpisodicMethod(Method, Generic[P]):
         if self.average is not None:
             self._averaging = WeightAverage(self.predictor, self.average, self.average_steps)
 
-    def training_step(self, batch: TrainingBatch, batch_index: int) -> Tensor:
+    def training_step(self, batch: TrainingBatch | Minibatch, batch_index: int) -> Tensor:
         # float16 scales its loss before the backward pass, and some timm models read tensors on the host.
         graphed = self.capturable and self.trainer.precision != "16-mixed" and not is_timm(self.backbone)
         alone = isinstance(self.trainer.strategy, SingleDeviceStrategy)  # DDP works on streams of its own.
@@ -159,13 +162,13 @@ class EpisodicMethod(Method, Generic[P]):
         self._losses.add(loss)
         return loss
 
-    def batch_loss(self, items: Tensor, plans: Tensor) -> Tensor:
-        """The loss of a `TrainingBatch`."""
+    def batch_loss(self, items: Tensor, plans: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The loss of a `TrainingBatch`, or of a `Minibatch`."""
         # One episode a pass, so that batch norm sees the same images however episodes are grouped into steps.
         inputs = map(self.data.stores.training_inputs, items, plans)
         features = torch.stack([self.predictor.embed(episode) for episode in inputs])
         with torch.autocast(features.device.type, enabled=False):
-            return self.loss(*self.data.shape.split(features))
+            return self.loss(*self.data.shape.split(features)) if labels is None else self.plain_loss(features, labels)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with torch.autograd.set_multithreading_enabled(False):  # Handing over to a GPU's own thread is slow.

@@ -16,6 +16,12 @@ from fewshot_gp.encoders.backbones import FeatureFormat, InputFormat, build_back
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.predictors.base import Prediction, Predictor
 
+AVERAGE_STEPS = 500
+"""By default, the most steps that the tested weights are averaged over."""
+
+Outputs = tuple[Tensor, Tensor, Tensor | None]
+"""Scores and uncalibrated probabilities, both [B, M, C], and variances [B, M] if the method has any."""
+
 
 class Tasks(NamedTuple):
     """A batch of embedded episodes.
@@ -35,6 +41,20 @@ class Tasks(NamedTuple):
     def support_targets(self) -> Tensor:
         """One-hot support labels, [B, C, S]."""
         return nn.functional.one_hot(self.support_labels, self.ways).mT.to(self.support.dtype)
+
+    def class_means(self) -> Tensor:
+        """Of the support features, [B, C, D]."""
+        members = self.support_targets()
+        return members @ self.support / members.sum(-1, keepdim=True)
+
+    def split(self, episodes: int) -> list["Tasks"]:
+        """Into batches of at most so many."""
+        parts = (x.split(episodes) for x in (self.support, self.support_labels, self.query))
+        return [Tasks(support, labels, query, self.ways) for support, labels, query in zip(*parts, strict=True)]
+
+    def joined(self, query_labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The support and then the queries: features [B, S + M, D] and labels [B, S + M]."""
+        return torch.cat([self.support, self.query], 1), torch.cat([self.support_labels, query_labels], 1)
 
 
 @dataclass(frozen=True)
@@ -78,12 +98,11 @@ class EpisodicPredictor(nn.Module, Predictor):
     def scores(self, tasks: Tasks) -> Tensor:
         """The queries' scores, [B, M, C]."""
 
-    def raw_outputs(self, tasks: Tasks) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Scores and uncalibrated probabilities, both [B, M, C], and variances [B, M] if the method has any."""
+    def raw_outputs(self, tasks: Tasks) -> Outputs:
         scores = self.scores(tasks)
         return scores, scores.softmax(-1), None
 
-    def given(self, tasks: Tasks) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor | None]]:
+    def given(self, tasks: Tasks) -> Callable[[Tensor], Outputs]:
         """`raw_outputs` for any queries [B, M, D] beside these support sets. A costly method solves them once here."""
         return lambda query: self.raw_outputs(tasks._replace(query=query))
 
@@ -95,6 +114,10 @@ class EpisodicPredictor(nn.Module, Predictor):
         """Pixels in [0, 1] [N, channels, S, S], or a frozen encoder's features, to [N, D] in float32 or better."""
         dtype = next(self.backbone.parameters()).dtype
         return self.backbone(inputs.to(dtype)).to(torch.promote_types(dtype, torch.float32))
+
+    def comparable(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Embedded rows, [S, D] and [M, D], as vectors whose cosines say how alike two images are."""
+        return support, query
 
     def is_calibrated_for(self, tasks: Tasks) -> bool:
         if self.calibration is None or tasks.ways != self.calibration.ways:

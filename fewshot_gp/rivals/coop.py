@@ -1,6 +1,5 @@
 """CoOp: Zhou, Yang, Loy and Liu, "Learning to Prompt for Vision-Language Models" (2022)."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,8 +14,6 @@ from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.linear import LinearPredictor
 from fewshot_gp.rivals.frozen import CLIP_SCALE, FrozenRival, Problem
-
-log = logging.getLogger(__name__)
 
 _CONTEXT = 16
 _CLASSES_AT_ONCE = 100  # The activations of a thousand prompts fit on no GPU.
@@ -55,7 +52,7 @@ class CoOp(FrozenRival[Prompted]):
     name, needs, clip_alone, rows_a_step, warms_up = "coop", "text", True, 32, True
 
     context: int | None = None
-    lrs: tuple[float, ...] = (2e-3,)
+    lrs: tuple[float, ...] = (2e-3, 2e-2)
     epochs: int | None = None
 
     def settings(self) -> Sequence[float]:
@@ -69,8 +66,6 @@ class CoOp(FrozenRival[Prompted]):
                 f"Beside the class names, the text tower has room for {room} vectors. Lower model.context, or "
                 "shorten the names."
             )
-        if self.context is None and room < _CONTEXT:
-            log.info(f"The text tower has room for {room} of CoOp's {_CONTEXT} vectors.")
         context = 0.02 * torch.randn(self.context or min(_CONTEXT, room), tower.width, generator=problem.random)
         return Prompted(tower, endings, context.to(problem.train.labels.device))
 

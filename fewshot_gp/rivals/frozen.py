@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fewshot_gp.encoders.frozen import FrozenEncoder
-from fewshot_gp.errors import FewShotError, require_positive
+from fewshot_gp.errors import FewShotError, require_positive_fields
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.predictors.scores import ScorePredictor
 
@@ -65,11 +65,7 @@ class FrozenRival(ABC, Generic[M]):
     warms_up: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        for name, value in ((own.name, getattr(self, own.name)) for own in fields(self)):
-            if isinstance(value, tuple | list) and not value:
-                raise FewShotError(f"model.{name} is empty. Give at least one value.")
-            for number in value if isinstance(value, tuple | list) else [] if value is None else [value]:
-                require_positive("model", **{name: number})
+        require_positive_fields(self)
 
     def settings(self) -> Sequence[Any]:
         """The choices that each need a fit of their own."""

@@ -13,8 +13,8 @@ from fewshot_gp.rivals.frozen import FrozenRival, Problem
 def fit_gda(train: Examples, ridge: float) -> LinearPredictor:
     """Scores `xᵀ Σ⁻¹ μ_c − ½ μ_cᵀ Σ⁻¹ μ_c`, with `Σ = (S + ridge · tr(S)/N · I) / max(N − C, D)`.
 
-    `S` is the within-class scatter. The divisor changes no label, and keeps the scores' scale steady as N grows.
-    Classes are equally likely. Without any scatter, as at 1 shot, `Σ = I`: the nearest class mean.
+    `S` is the within-class scatter, and classes are equally likely. Without any scatter, as at 1 shot, `Σ = I`: the
+    nearest class mean. The scores' scale swings with N, so the temperature starts at the class means' spread under `Σ`.
     """
     rows = joined(train.features)
     means = class_means(rows, train.labels, train.classes)
@@ -25,7 +25,8 @@ def fit_gda(train: Examples, ridge: float) -> LinearPredictor:
         scatter.diagonal().add_(ridge * spread)
         covariance = scatter / max(len(rows) - train.classes, rows.shape[1])
         weight = torch.cholesky_solve(weight, torch.linalg.cholesky(covariance))
-    return LinearPredictor(weight, -0.5 * (means.mT * weight).sum(0))
+    apart = ((means - means.mean(0)).mT * weight).sum(0).mean().clamp_min(NO_SCATTER)
+    return LinearPredictor(weight, -0.5 * (means.mT * weight).sum(0), temperature=float(apart) / 10)
 
 
 @dataclass

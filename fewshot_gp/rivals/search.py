@@ -38,8 +38,9 @@ class _Fit(NamedTuple):
 class Search(Tuner):
     """Fits each setting, and scores its variants on the validation set or, without one, on folds of the training rows.
 
-    The most accurate wins, and the earlier one on a tie. Its held-out scores give the temperature. After folds, a last
-    round fits it on all rows. A step is one epoch of a round's fits, so a long training can be stopped and resumed.
+    The most accurate wins, and the earlier one on a tie. Its held-out scores give a factor for the model's own
+    temperature. After folds, a last round fits it on all rows. A step is one epoch of a round's fits, so a long
+    training can be stopped and resumed.
     """
 
     remembered = ("round", "epoch", "best")
@@ -94,7 +95,8 @@ class Search(Tuner):
         if not self.trials:
             log.warning("With one image a class and no validation set, nothing is tuned, and nothing is calibrated.")
         if "temperature" in self.best:
-            model.temperature, model.held_out = self.best["temperature"], HeldOut.from_tensors(self.best["held_out"])
+            model.temperature *= self.best["temperature"]
+            model.held_out = HeldOut.from_tensors(self.best["held_out"])
         return model
 
     def _start(self) -> list[_Fit]:
@@ -132,7 +134,8 @@ class Search(Tuner):
         labels = torch.cat([rows.labels for rows in held])
 
         def scores(models: tuple[ScorePredictor, ...]) -> Tensor:
-            return torch.cat([model.predict(rows.features).scores for model, rows in zip(models, held, strict=True)])
+            pairs = zip(models, held, strict=True)
+            return torch.cat([model.predict(rows.features).scores / model.temperature for model, rows in pairs])
 
         accuracies = [float((scores(models).argmax(-1) == labels).double().mean()) for models in variants]
         if (accuracy := max(accuracies)) > self.best["accuracy"]:

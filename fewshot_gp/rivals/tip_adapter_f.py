@@ -9,7 +9,7 @@ from fewshot_gp.rivals.frozen import Problem
 from fewshot_gp.rivals.tip_adapter import Cache, TipAdapter
 
 # α and β in training. The paper sets them for each data set.
-_STARTS = ((1.0, 1.0), (3.0, 1.0), (1.0, 5.5), (10.0, 5.5))
+_STARTS = ((1.0, 1.0), (3.0, 1.0), (1.0, 5.5), (10.0, 5.5), (10.0, 1.0), (50.0, 1.0))
 
 
 @dataclass

@@ -6,13 +6,13 @@ from sklearn.datasets import load_digits
 
 from fewshot_gp.data.episodes import EpisodeShape
 from fewshot_gp.images import ImageFormat
-from fewshot_gp.methods import CDKT, ProtoNet
+from fewshot_gp.methods import CDKT, METHODS
 
 
 @pytest.mark.parametrize(
     ("method", "keys"),
     [
-        (ProtoNet, {}),
+        (METHODS["protonet"], {}),
         (CDKT, {}),
         (CDKT, {"recipe": "paper"}),
         (CDKT, {"objective": "pl"}),

@@ -4,17 +4,18 @@ from pytorch_lightning import Callback, Trainer
 from torch.testing import assert_close
 
 from fewshot_gp.data.episodic_data import EpisodicData
-from fewshot_gp.methods import CDKT, ProtoNet
+from fewshot_gp.methods import CDKT, METHODS
+from tests import commands
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
-METHODS = pytest.mark.parametrize(
+GRAPHED = pytest.mark.parametrize(
     ("method", "keys"),
     [
         (CDKT, {"ml_bound": "augmented"}),
         (CDKT, {"ml_bound": "gaussian", "kernel": "matern", "learn_prior_mean": True, "batch_norm": True}),
         (CDKT, {"objective": "pl", "backbone": "resnet10"}),
-        (ProtoNet, {}),
+        (METHODS["protonet"], {}),
     ],
     ids=["ml", "gaussian", "pl", "protonet"],
 )
@@ -27,7 +28,7 @@ def fit(model, data_root, steps, **options):
     return model
 
 
-@METHODS
+@GRAPHED
 def test_a_graph_trains_as_plain_steps_do(method, keys, data_root):
     """In float64, since Adam magnifies rounding."""
     plain = method(**keys)
@@ -50,7 +51,7 @@ def test_a_graph_under_bfloat16_sees_each_step_s_weights(data_root):
     assert gaps == pytest.approx([0] * 5, abs=1e-3)
 
 
-@METHODS
+@GRAPHED
 def test_a_step_never_waits_for_the_device(method, keys, data_root):
     class ForbidWaiting(Callback):
         def on_train_batch_start(self, trainer, *_):
@@ -60,6 +61,12 @@ def test_a_step_never_waits_for_the_device(method, keys, data_root):
         assert fit(method(**keys), data_root, 25, callbacks=ForbidWaiting()).global_step == 25
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", [name for name, method in METHODS.items() if method.data_class is EpisodicData])
+def test_every_episodic_method_runs(name, train):
+    train(*commands.CDKT, "--method", name, "--trainer.accelerator", "cuda", "--output_dir", "run")
+    assert commands.metrics("run")["accuracy"] > 0.1
 
 
 def test_images_kept_on_the_device_are_those_that_the_host_would_send(data_root, monkeypatch):

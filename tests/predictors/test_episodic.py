@@ -5,14 +5,14 @@ from torch.testing import assert_close
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.predictors.cdkt import CDKTPredictor
 from fewshot_gp.predictors.episodic import Calibration, Tasks
-from fewshot_gp.predictors.protonet import PrototypePredictor
+from fewshot_gp.rivals import ProtoNet
 
 
 @pytest.fixture(params=["cdkt", "prototypes"])
 def predictor(request):
     if request.param == "cdkt":
         return CDKTPredictor("conv4", ImageFormat(16), 0.2, -1.0, 30, 64)
-    return PrototypePredictor("conv4", ImageFormat(16))
+    return ProtoNet("conv4", ImageFormat(16))
 
 
 def tasks(ways=3, shots=2):
@@ -55,5 +55,5 @@ def test_calibration_holds_for_its_own_shape_alone(predictor, ways, shots, appli
 def test_prototype_scores_are_squared_distances():
     batch = tasks()
     means = batch.support.view(4, 2, 3, 20).mean(1)
-    scores = PrototypePredictor("conv4", ImageFormat(16)).scores(batch)
+    scores = ProtoNet("conv4", ImageFormat(16)).scores(batch)
     assert_close(scores, -(torch.cdist(batch.query, means) ** 2), rtol=0, atol=1e-4)

@@ -6,12 +6,13 @@ import pytest
 import torch
 from filelock import FileLock
 
+from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.episodic import EpisodicMethod
-from fewshot_gp.runs.config_files import shipped_names
+from fewshot_gp.runs.config_files import read_arguments, shipped_names
 from fewshot_gp.runs.csv_log import read_training_logs
 from fewshot_gp.saved import SavedModel
 from tests import fakes
-from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot
+from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot, table
 
 
 @pytest.fixture(params=["cdkt", "default", "paper", "linear_probe"])
@@ -35,8 +36,9 @@ def before_step(monkeypatch, step, action):
 
 
 @pytest.mark.parametrize("config", shipped_names())
-def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, every_root):
-    episodic = config.startswith(("cdkt", "recipes/cdkt", "methods/protonet"))
+def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_name, every_root):
+    method = read_arguments(["-c", config])[0].content.get("method", "gp_ensemble")
+    episodic = issubclass(METHODS[method], EpisodicMethod)
     if episodic:
         args = [*CDKT, "--config", config]
     elif config == "gp_features.yaml":
@@ -58,6 +60,16 @@ def test_every_shipped_config_writes_a_run_folder(config, train, clip_name, ever
     others = {"accuracy", "nll", "aurc", "set_coverage", "set_size", "abstained", "fit_seconds", "test_seconds"}
     assert values.keys() - {"accuracy_answered"} == calibration | others | extra
     assert (0.1 if episodic or config == "demo.yaml" else 0.7) < values["accuracy"] <= 1
+    if config.startswith("methods/"):
+        support = ["--support", fakes.make_swatches("support", 3, 50)] * episodic
+        predict(folder / "model", fakes.make_swatches("new", 3), *support, "--out", "out.csv")
+        # Three steps teach a relation module nothing.
+        assert sum(row["label"] in row["path"] for row in table("out.csv")) >= (1 if method == "relationnet" else 8)
+
+
+def test_every_method_has_an_overlay():
+    overlays = {Path(name).stem for name in shipped_names() if name.startswith("methods/")}
+    assert overlays == METHODS.keys() - {"cdkt", "gp_ensemble"}
 
 
 def test_the_seed_decides_the_metrics(either, train):

@@ -1,0 +1,2 @@
+# An overlay for any cdkt_*.yaml: deep-kernel GP regression on the labels.
+method: dkt

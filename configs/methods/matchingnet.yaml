@@ -1,0 +1,2 @@
+# An overlay for any cdkt_*.yaml: attention over the support images.
+method: matchingnet
