@@ -1,7 +1,10 @@
 """The manual's examples run, and its links and keys exist."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,11 +14,12 @@ from fewshot_gp.methods import METHODS
 from fewshot_gp.runs.cli import FewShotCLI
 from fewshot_gp.runs.keys import keys_of
 from tests import fakes
-from tests.commands import table
+from tests.commands import metrics, table
 
 PROJECT = Path(__file__).parent.parent
 PAGES = {path: path.read_text(encoding="utf-8") for path in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]}
 TEXT = "\n".join(PAGES.values())
+EXAMPLES = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 
 
 @pytest.fixture
@@ -30,7 +34,25 @@ def photos(tiny_clip, monkeypatch):
         fakes.save(fakes.picture(0, number), Path(f"more/herons/{number}.png"))
 
 
-@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=lambda code: str(len(code)))
+@pytest.fixture
+def many_classes():
+    for label in range(15):
+        for number in range(5):
+            fakes.save(fakes.picture(label, number), Path(f"many_classes/{label}/{number}.png"))
+
+
+@pytest.mark.parametrize("code", [x for x in EXAMPLES if "main(" in x], ids=lambda code: str(len(code)))
+def test_a_script_finishes_its_runs(code, many_classes, data_root, tmp_path):
+    """In a process of its own, since it adds to the package's tables."""
+    if "learn2learn" in code:
+        pytest.importorskip("learn2learn", reason="the README says how to install learn2learn")
+    Path("data").symlink_to(data_root)
+    Path("script.py").write_text(code)
+    subprocess.run([sys.executable, "script.py"], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+    assert [metrics(run)["accuracy"] > 0.5 for run in Path("runs").iterdir()] == [True] * code.count("main(")
+
+
+@pytest.mark.parametrize("code", [x for x in EXAMPLES if "main(" not in x], ids=lambda code: str(len(code)))
 def test_a_python_example_fits_a_model(code, photos):
     names = {}
     exec(code, names)
@@ -40,10 +62,7 @@ def test_a_python_example_fits_a_model(code, photos):
         assert names["model"].score(names["features"], names["labels"]) > 0.75
 
 
-def test_the_commands_for_one_s_own_images_run(photos, train, predict):
-    for label in range(15):
-        for number in range(5):
-            fakes.save(fakes.picture(label, number), Path(f"many_classes/{label}/{number}.png"))
+def test_the_commands_for_one_s_own_images_run(photos, many_classes, train, predict):
     lines = re.findall(r"^python -m fewshot_gp\.(predict|train) (.*(?:photos|many_classes).*)", TEXT, re.M)
     for name, line in sorted(set(lines), reverse=True):
         quick = ["--trainer.max_steps", 2, "--data.val_episodes", 5, "--data.test_episodes", 5] * ("cdkt" in line)

@@ -14,7 +14,7 @@ _RESNETS = (
     *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2", "simclr"),
 )
 # Each library takes seconds to import, so its loader is imported when it is needed.
-_LOADERS = {
+LOADERS = {
     "open_clip": "fewshot_gp.encoders.from_open_clip",
     "timm": "fewshot_gp.encoders.from_timm",
     "hf": "fewshot_gp.encoders.from_transformers",
@@ -39,7 +39,7 @@ def parse_name(name: str) -> tuple[str, str]:
     library, _, model = ALIASES.get(name, name).partition(":")
     if name in PUBLISHED_RESNET50S or (library in _RESNETS and model):
         return "checkpoint", name
-    if library not in ("open_clip", "timm", "hf") or not model:
+    if library not in LOADERS.keys() - {"checkpoint"} or not model:
         short = [*ALIASES, *PUBLISHED_RESNET50S]
         raise FewShotError(
             f"'{name}' is not an encoder's name.{suggestion(name, short)} Write {', '.join(short)}, "
@@ -65,7 +65,7 @@ def load_encoder(
         model = f"resnet50:{cache_dir / source.target}"
     # transformers would otherwise download and run compiled kernels.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    loader = importlib.import_module(_LOADERS[library])
+    loader = importlib.import_module(LOADERS[library])
     try:
         return loader.load(model)
     except FewShotError as error:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ from torch.nn.functional import softplus
 
 from fewshot_gp.gp.kernels import RADIAL_KERNELS, RadialKernel, unit
 
-KernelName = Literal["cosine", "linear", "rbf", "matern", "polynomial"]
 
 
 class BaseKernel(nn.Module, ABC):

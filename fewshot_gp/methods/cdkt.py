@@ -9,7 +9,6 @@ from torch.nn.functional import one_hot
 from fewshot_gp.data.augmentation import AugmentationName
 from fewshot_gp.encoders.backbones import InputFormat
 from fewshot_gp.gp import mean_field
-from fewshot_gp.gp.deep_kernels import KernelName
 from fewshot_gp.gp.logistic_softmax import expected_log_likelihood, log_predictive_probabilities
 from fewshot_gp.methods.cdkt_recipes import Average, Bound, Objective, settle
 from fewshot_gp.methods.episodic import EpisodicMethod
@@ -26,7 +25,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         objective: `ml` bounds the evidence of support and query together. `pl` predicts the query from the support.
         ml_bound: ML only: the `augmented` model's closed form, or the tighter, sampled `gaussian` one.
         pl_average: PL only: average the draws' `probabilities`, or their `logs`.
-        kernel: The base kernel.
+        kernel: The base kernel: cosine, linear, rbf, matern or polynomial.
         temperature: τ of the logistic-softmax likelihood.
         prior_mean: The latent functions' constant prior mean, or where it starts.
         learn_prior_mean: Whether it is learnt.
@@ -50,7 +49,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         objective: Objective | None = None,
         ml_bound: Bound | None = None,
         pl_average: Average | None = None,
-        kernel: KernelName | None = None,
+        kernel: str | None = None,
         temperature: float | None = None,
         prior_mean: float | None = None,
         learn_prior_mean: bool | None = None,

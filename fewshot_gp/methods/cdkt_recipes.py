@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from fewshot_gp.errors import FewShotError, choose, require_at_least, require_positive
-from fewshot_gp.gp.deep_kernels import KernelName
+from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.predictors.episodic import AVERAGE_STEPS
 
 Objective = Literal["ml", "pl"]
 Bound = Literal["augmented", "gaussian"]
 Average = Literal["probabilities", "logs"]
 
-_CHOICES = {"objective": Objective, "ml_bound": Bound, "pl_average": Average, "kernel": KernelName}
+_CHOICES = {"objective": Objective, "ml_bound": Bound, "pl_average": Average}
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Settings:
     objective: Objective = "ml"
     ml_bound: Bound = "augmented"
     pl_average: Average = "logs"
-    kernel: KernelName = "cosine"
+    kernel: str = "cosine"
     temperature: float = 0.2
     prior_mean: float = 0.0
     learn_prior_mean: bool = False
@@ -39,6 +39,7 @@ class Settings:
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
             choose(key, getattr(self, key), dict.fromkeys(get_args(choices)))
+        choose("kernel", self.kernel, BASE_KERNELS)
         require_positive("model", temperature=self.temperature)
         require_at_least(1, "model", train_sweeps=self.train_sweeps, test_sweeps=self.test_sweeps, samples=self.samples)
         require_at_least(0, "model", kernel_lr=self.kernel_lr)

@@ -117,5 +117,6 @@ class EpisodicRivalMethod(EpisodicMethod[EpisodicRival]):
 
 
 def method_of(rival: type[FrozenRival] | type[EpisodicRival]) -> type[Method]:
+    """What `METHODS` holds for it."""
     base = FrozenRivalMethod if issubclass(rival, FrozenRival) else EpisodicRivalMethod
     return type(rival.__name__, (base,), {"name": rival.name, "rival_class": rival})

@@ -25,7 +25,7 @@ class ABMLKeys(MAMLKeys):
 
     spread: float = 0.01
     kl_weight: float = 1e-4
-    samples: int = 4
+    samples: int = 2
 
 
 def kl_divergence(mean: Tensor, log_std: Tensor, prior_mean: Tensor, prior_log_std: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class CosineKeys(InnerKeys):
         inner_lr: The size of the steps on the support set.
     """
 
-    scale: float = 10.0
+    scale: float = 20.0
     inner_steps: int = 20
     inner_lr: float | None = 0.01
 

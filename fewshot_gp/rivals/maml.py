@@ -20,6 +20,7 @@ class MAMLKeys(InnerKeys):
         second_order: Whether training differentiates through the steps' gradients.
     """
 
+    inner_steps: int = 2
     second_order: bool = True
 
 

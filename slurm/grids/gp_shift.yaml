@@ -1,5 +1,5 @@
-# Miao et al.'s shifted and outlying test sets, with their calibration table, by both recipes.
-overlays: [[], recipes/gp_paper.yaml]
+# Miao et al.'s shifted and outlying test sets, with their calibration table, by both recipes and three rivals.
+overlays: [[], recipes/gp_paper.yaml, methods/ens_lp.yaml, methods/ens_lp_zero_shot.yaml, methods/ens_cafo.yaml]
 shots: [16]
 seeds: [0, 1, 2]
 blocks:

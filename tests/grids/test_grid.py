@@ -11,7 +11,7 @@ from fewshot_gp.grids.tasks import read_grid
 from fewshot_gp.runs.cli import FewShotCLI
 from tests.commands import ensemble, metrics, snapshot
 
-SHIPPED = sorted((Path(__file__).parents[2] / "slurm/grids").glob("*.yaml"))
+SHIPPED = sorted(Path(__file__).parents[2].glob("[bs]*/grids/*.yaml"))
 
 
 def tasks_of(text, *extra):
@@ -21,7 +21,7 @@ def tasks_of(text, *extra):
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
 def test_a_shipped_grid_s_tasks_are_accepted(file):
-    tasks = read_grid(file, Path("out"), [])
+    tasks = read_grid(file, Path("out"), ["--data.path=f.npz"] * ("features" in file.name))
     assert 0 < len(tasks) <= 1000  # SLURM's usual limit.
     # Each argument once, since a parser takes a tenth of a second to build.
     for task in {word: x for x in tasks for word in x.keys}.values():
