@@ -10,7 +10,6 @@ from torch.nn.functional import softplus
 from fewshot_gp.gp.kernels import RADIAL_KERNELS, RadialKernel, unit
 
 
-
 class BaseKernel(nn.Module, ABC):
     """A function of the features' inner products. Features are scaled to length 1, unless a kernel says otherwise."""
 

@@ -1,6 +1,5 @@
 """Exact GP regression with C outputs that share one kernel, and so one Cholesky factor."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -49,13 +48,6 @@ class ExactPosterior(NamedTuple):
         """
         precision = torch.cholesky_inverse(self.factor).diagonal()
         return targets - self.weights / precision[:, None], (1 / precision.double() - noise).clamp_min(0)
-
-    def log_marginal_likelihood(self, residuals: Tensor) -> Tensor:
-        """`−½ [tr(Rᵀ A⁻¹ R) + C log|A| + N C log 2π]`, for the residuals [N, C] that were conditioned on."""
-        rows, outputs = residuals.shape
-        log_determinant = 2 * self.factor.diagonal().log().sum()
-        fit = (residuals * self.weights).sum()
-        return -0.5 * (fit + outputs * log_determinant + rows * outputs * math.log(2 * math.pi))
 
 
 def cholesky(matrix: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot
 
 from fewshot_gp.gp.polya_gamma import Conditional
 from fewshot_gp.predictors.episodic import Outputs, Tasks
+from fewshot_gp.predictors.memory import require_memory
 from fewshot_gp.rivals.deep_kernel import DeepKernelRival, KernelKeys
 
 _BYTES_AT_ONCE = 2**26
@@ -54,7 +55,7 @@ class GibbsRival(DeepKernelRival[GibbsKeys]):
         return latents[:, None].expand(-1, self.keys.chains, -1, -1)
 
     def given(self, tasks: Tasks) -> Callable[[Tensor], Outputs]:
-        size = max(1, _BYTES_AT_ONCE // self.bytes_needed(tasks.support.shape[1], tasks.ways))
+        size = max(1, _BYTES_AT_ONCE // self._admit(tasks.support, tasks.ways))
         each = [DeepKernelRival.given(self, part) for part in tasks.split(size)]
 
         def outputs(query: Tensor) -> Outputs:
@@ -79,5 +80,15 @@ class GibbsRival(DeepKernelRival[GibbsKeys]):
         if self.keys.objective == "pl":
             return super().loss(tasks, query_labels)
         features, labels = tasks.joined(query_labels)
+        self._admit(features, tasks.ways)
         given = self.sample(self.gram(features), one_hot(labels, tasks.ways).mT.to(features), self.keys.train_sweeps)
         return -given.log_evidence().sum() / (self.keys.chains * labels.numel())
+
+    def _admit(self, labelled: Tensor, ways: int) -> int:
+        """The bytes that an episode with these rows [B, N, D] needs, if they are free."""
+        needed, job = (
+            self.bytes_needed(labelled.shape[1], ways),
+            f"Sampling {labelled.shape[1]:,} images of {ways} classes",
+        )
+        require_memory(needed, job, "Lower model.chains, data.ways, data.shots or data.queries.", labelled.device)
+        return needed

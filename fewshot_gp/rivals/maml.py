@@ -48,8 +48,8 @@ class MAML(Adapting[MAMLKeys]):
         return features[: len(support)], features[len(support) :]
 
     def bytes_needed(self, support_rows: int, ways: int) -> int:
-        """A step keeps some 500 activations an input number."""
-        return 500 * 4 * support_rows * self.width
+        """A step keeps some 500 activations a pixel."""
+        return 500 * 4 * support_rows * self.width // self._shape[0]
 
     def adapted(self, support: Tensor, labels: Tensor, ways: int) -> Callable[[Tensor], Tensor]:
         each = [self._adapted_to(rows, own, ways) for rows, own in zip(support, labels, strict=True)]

@@ -66,3 +66,13 @@ def test_images_stay_on_disk_and_each_is_embedded_once(data_root):
     assert all(isinstance(store, np.memmap) for store in data.stores.arrays.values())
     embedded = torch.cat([rows for rows, _ in data.evaluation_inputs("test")])
     assert torch.equal(embedded, torch.cat([batch.rows for batch in data.test_dataloader()]).unique())
+
+
+def test_a_minibatch_holds_as_many_images_as_an_episode_from_all_classes():
+    split = Split.from_lists([range(6 * label, 6 * label + 6) for label in range(10)], list("abcdefghij"))
+    sampler = EpisodeSampler(split, EpisodeShape(3, 1, 4), 0, "train", copies=2)
+    rows, labels = sampler.minibatches(range(30))
+    assert rows.shape == sampler.rows(range(30)).shape
+    assert (labels == rows // 6).all()
+    assert len(set(labels.flat)) == 20
+    assert all(len(set(batch)) == 15 for batch in rows)

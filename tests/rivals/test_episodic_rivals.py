@@ -113,6 +113,26 @@ def test_a_bad_key_is_named(rival, key, value):
         rival.keys_class(**{key: value})
 
 
+@pytest.mark.parametrize("rival", [LogisticSoftmaxGibbs, OneVsEach])
+def test_an_episode_too_large_to_sample_is_refused(rival):
+    tasks, labels = episodes(model := on_features(rival), ways=300, shots=50)
+    for work in (lambda: model.loss(tasks, labels), lambda: model.scores(tasks)):
+        with pytest.raises(FewShotError, match=r"GiB.*model\.chains"):
+            work()
+
+
+@pytest.mark.parametrize("rival", [MAML, RelationNet])
+@pytest.mark.parametrize("backbone", ["conv6", "resnet10", "timm:test_efficientnet"])
+def test_those_that_reach_into_the_backbone_take_any(rival, backbone):
+    model, shape, images = rival(backbone, ImageFormat(32)), EpisodeShape(2, 2, 2), torch.rand(8, 3, 32, 32)
+    model.loss(*shape.split(model.embed(images)[None])).backward()
+    assert all(x.grad.isfinite().all() for x in model.parameters())
+    with torch.no_grad():
+        tasks = shape.split(model.eval().embed(images)[None])[0]
+        alone = model.scores(tasks._replace(query=tasks.query[:, :1]))
+        assert_close(alone, model.scores(tasks)[:, :1], rtol=1e-3, atol=1e-3)
+
+
 def test_matching_sums_each_class_s_attention():
     tasks, _ = episodes(model := on_features(MatchingNet, scale=3.0), 2, noise=1)
     cosines = torch.cosine_similarity(tasks.query[:, :, None], tasks.support[:, None], -1)

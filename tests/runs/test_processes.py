@@ -63,6 +63,13 @@ def test_two_processes_train_on_the_episodes_of_one_and_test_as_one_does(acceler
     assert not others()
 
 
+def test_a_rival_with_an_inner_loop_and_draws_runs_on_two_processes(train):
+    args = [*EPISODIC, "--method", "abml", "--trainer.max_epochs", 1]
+    train(*args, *on(2), "--output_dir", "two")
+    train(*args, *on(1), "--output_dir", "alone", "--from_model", "two/model")
+    assert metrics("alone") == pytest.approx(metrics("two"), abs=1e-6)
+
+
 @ACCELERATORS
 def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root):
     file = own_root / "eurosat/split_zhou_EuroSAT.json"

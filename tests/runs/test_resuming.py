@@ -83,6 +83,15 @@ def test_a_run_stopped_after_every_single_step_ends_the_same(args, train, stoppe
     assert read_training_logs(Path("broken/logs")) == read_training_logs(Path("whole/logs"))
 
 
+@pytest.mark.parametrize("method", ["abml", "ls_gibbs", "baseline_pp"])
+def test_rivals_that_draw_numbers_or_minibatches_resume_exactly(method, train, stopped):
+    args = [*CDKT, "--method", method, "--data.val_episodes", 2, "--data.test_episodes", 2]
+    train(*args, "--output_dir", "whole")
+    assert stopped(*args, "--output_dir", "broken", step=1)
+    train(*args, "--output_dir", "broken")
+    assert_same("broken", "whole")
+
+
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
 def test_other_signals_save_too_and_other_settings_are_refused(number, stopped, refused):
     before = signal.getsignal(number)
