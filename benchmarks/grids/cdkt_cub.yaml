@@ -1,11 +1,10 @@
 # CDKT and its rivals after 600 episodes, for docs/results.md.
 configs: [cdkt_cub.yaml]
-seeds: [0, 1, 2]
+seeds: [0]
 set: {trainer.max_epochs: 2, data.episodes_per_epoch: 300, data.val_episodes: 150, data.test_episodes: 600, data.image_size: 42}
 blocks:
   - overlays:
       - []
-      - recipes/cdkt_paper.yaml
       - methods/feature_transfer.yaml
       - methods/baseline_pp.yaml
       - methods/matchingnet.yaml

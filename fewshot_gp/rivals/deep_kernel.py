@@ -27,7 +27,7 @@ class KernelKeys(Keys):
 
     kernel: str = "cosine"
     scale: float = 1.0
-    batch_norm: bool = False
+    batch_norm: bool | None = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

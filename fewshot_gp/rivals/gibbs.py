@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -24,12 +24,14 @@ class GibbsKeys(KernelKeys):
 
     Args:
         objective: `ml` is the evidence of support and query together. `pl` predicts the query from the support.
+        batch_norm: Whether the features are batch-normalised. By default, for the objective that gained by it.
         chains: Independent chains, each of which gives its last draw.
         train_sweeps: Of each chain, in a training episode.
         test_sweeps: In a validation or test episode.
     """
 
     scale: float = 20.0
+    batch_norm: bool | None = None
     objective: Literal["ml", "pl"] = "ml"
     chains: int = 20
     train_sweeps: int = 1
@@ -40,6 +42,12 @@ class GibbsRival(DeepKernelRival[GibbsKeys]):
     """Scores are log predictive probabilities. Gradients treat the drawn auxiliary variables as constants."""
 
     keys_class = GibbsKeys
+    batch_norm_for: ClassVar[str]
+
+    def build(self) -> None:
+        if self.keys.batch_norm is None:
+            self.keys.batch_norm = self.keys.objective == self.batch_norm_for
+        super().build()
 
     @abstractmethod
     def sample(self, kernel: Tensor, targets: Tensor, sweeps: int) -> Conditional:

@@ -19,7 +19,7 @@ class LogisticSoftmaxGibbs(GibbsRival):
     `f_c` with `κ = (y_c − n_c) / 2`.
     """
 
-    name = "ls_gibbs"
+    name, batch_norm_for = "ls_gibbs", "pl"
 
     def sample(self, kernel: Tensor, targets: Tensor, sweeps: int) -> Conditional:
         random, y = self.random(), targets[:, None]

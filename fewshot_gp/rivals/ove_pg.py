@@ -21,7 +21,7 @@ def contrasts(targets: Tensor) -> Tensor:
 class OneVsEach(GibbsRival):
     """`p(y = k | f) = Π_{c ≠ k} σ(f_k − f_c)`. A sweep draws `ω ~ PG(1, ψ)` and then `ψ`, the N (C − 1) differences."""
 
-    name = "ove_pg"
+    name, batch_norm_for = "ove_pg", "ml"
 
     def sample(self, kernel: Tensor, targets: Tensor, sweeps: int) -> Conditional:
         random, pairs = self.random(), contrasts(targets)

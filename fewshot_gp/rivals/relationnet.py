@@ -23,7 +23,7 @@ class RelationKeys(Keys):
         loss: The paper's `squared` error of sigmoids, or the cross-entropy of a `softmax`.
     """
 
-    loss: Literal["squared", "softmax"] = "softmax"
+    loss: Literal["squared", "softmax"] = "squared"
 
 
 class RelationNet(EpisodicRival[RelationKeys]):

@@ -37,7 +37,7 @@ CASES = [
     *((rival, {}) for rival in RIVALS if issubclass(rival, EpisodicRival)),
     *((rival, {"objective": "pl"}) for rival in (LogisticSoftmaxGibbs, OneVsEach)),
     (MatchingNet, {"full_context": True}),
-    (RelationNet, {"loss": "squared"}),
+    (RelationNet, {"loss": "softmax"}),
     (MAML, {"second_order": False}),
 ]
 CASES = [pytest.param(rival, keys, id=" ".join([rival.name, *keys])) for rival, keys in CASES]

@@ -24,7 +24,9 @@ LIKELIHOODS = {LogisticSoftmaxGibbs: lambda f: logsigmoid(f).log_softmax(-1), On
 @pytest.mark.parametrize("rival", LIKELIHOODS)
 @pytest.mark.parametrize("rank", [2, 8], ids=["singular", "full"])
 def test_the_posterior_and_the_evidence_s_gradient_are_those_of_importance_sampling(rival, rank):
-    model = rival("frozen", FeatureFormat(rank), scale=4.0, chains=6000, train_sweeps=15, test_sweeps=15).eval()
+    model = rival(
+        "frozen", FeatureFormat(rank), scale=4.0, batch_norm=False, chains=6000, train_sweeps=15, test_sweeps=15
+    ).eval()
     features = torch.nn.functional.normalize(torch.randn(4, rank), dim=1)
     features = torch.cat([features, torch.nn.functional.normalize(features[:2] + 0.3 * torch.randn(2, rank), dim=1)])
     f = model.log_scale.exp().sqrt() * features @ torch.randn(300_000, rank, 3)
