@@ -6,6 +6,7 @@ from pathlib import Path
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.grids.tasks import read_grid, read_plan, write_plan
 from fewshot_gp.runs.launch import launch
+from fewshot_gp.startup import heavy_imports
 
 
 def main(args: list[str] | None = None) -> None:
@@ -39,8 +40,9 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _whole_grid(options: argparse.Namespace, extra: list[str]) -> None:
-    from fewshot_gp.grids import stages  # It imports torch, which a task leaves to `launch`.
-    from fewshot_gp.runs.console import command
+    with heavy_imports():
+        from fewshot_gp.grids import stages
+        from fewshot_gp.runs.console import command
 
     with command():
         if options.report_only:

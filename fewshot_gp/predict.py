@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from fewshot_gp.startup import heavy_imports
+
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
@@ -30,9 +32,9 @@ def main(args: list[str] | None = None) -> None:
     add("--cache_dir", type=_path, help="As train's data.cache_dir, which holds the DINO and MoCo weights.")
     options = parser.parse_intermixed_args(args)
 
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As in `launch`, before torch is imported.
-    from fewshot_gp.inference.command import predict
-    from fewshot_gp.runs.console import command
+    with heavy_imports():
+        from fewshot_gp.inference.command import predict
+        from fewshot_gp.runs.console import command
 
     with command(stopped="Stopped before the end. No file was written."):
         try:

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -17,6 +18,10 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers whose threads share cores are slower than one process.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks through all that was imported.
 
 
 @pytest.fixture(autouse=True)

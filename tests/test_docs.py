@@ -80,7 +80,7 @@ def test_a_command_is_accepted(line):
 
 def test_the_manual_has_every_key_and_no_other():
     real = {key for method in METHODS.values() for key in keys_of(method) if key.startswith(("data.", "model."))}
-    assert set(re.findall(r"\b(?:data|model)\.(?!md|json)\w+\b(?!\()", TEXT)) == real
+    assert set(re.findall(r"(?<!gp\.)(?<!learn\.)\b(?:data|model)\.(?!md|json)\w+\b(?!\()", TEXT)) == real
 
 
 def test_links_lead_somewhere():

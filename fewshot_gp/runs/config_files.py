@@ -39,10 +39,9 @@ def find_config(name: str) -> Path:
     for path in (Path(name).expanduser(), shipped_configs() / name):
         if path.is_file():
             return path
-    known = shipped_names()
     raise FewShotError(
-        f"There is no config {name}, here or among the shipped ones.{suggestion(name, known)} "
-        f"Shipped: {', '.join(known)}."
+        f"There is no config {name}, here or among the shipped ones.{suggestion(name, shipped_names())} "
+        "Run with --help alone to list them."
     )
 
 

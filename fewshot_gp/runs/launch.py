@@ -1,16 +1,16 @@
 """Starting a command that takes a run's arguments."""
 
-import os
 import sys
 from typing import Literal
 
+from fewshot_gp.startup import heavy_imports
+
 
 def launch(name: Literal["train", "prepare"], args: list[str] | None) -> None:
-    # Huge pages spare a CPU most page faults on large tensors. torch reads this once, so it is imported after.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    from fewshot_gp.runs import lifecycle
-    from fewshot_gp.runs.cli import FewShotCLI
-    from fewshot_gp.runs.console import command
+    with heavy_imports():
+        from fewshot_gp.runs import lifecycle
+        from fewshot_gp.runs.cli import FewShotCLI
+        from fewshot_gp.runs.console import command
 
     with command():
         cli = FewShotCLI(sys.argv[1:] if args is None else args, name)

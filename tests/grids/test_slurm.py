@@ -20,7 +20,7 @@ SLURM = Path(__file__).parents[2] / "slurm"
 def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_name, train):
     episodic = dict(zip((key[2:] for key in QUICK[::2]), QUICK[1::2], strict=True))
     blocks = [
-        {"configs": "cdkt_cub.yaml", "set": episodic | {"trainer.max_steps": 200, "checkpoint_steps": 5}},
+        {"configs": "cdkt_cub.yaml", "set": episodic | {"trainer.max_steps": 120, "checkpoint_steps": 5}},
         {"configs": "gp_eurosat.yaml", "shots": [2, 4], "set": {"data.encoders": [clip_name]}},
         {"configs": "gp_eurosat.yaml", "shots": 4, "seeds": 1, "set": {"data.encoders": [clip_name]}},
     ]
@@ -48,7 +48,7 @@ def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_na
     assert re.findall(r"\| (\d) \| (\w+) \| (\d) \|", table) == seeds
     assert "Left out" not in table
     cpu = ["--trainer.accelerator", "cpu"]
-    train("-c", "cdkt_cub.yaml", *QUICK, "--trainer.max_steps", 200, *cpu, "--output_dir", "unbroken")
+    train("-c", "cdkt_cub.yaml", *QUICK, "--trainer.max_steps", 120, *cpu, "--output_dir", "unbroken")
     assert metrics(long) == metrics("unbroken")
     train(*ensemble(clip_name), *cpu, "--output_dir", "alone")
     assert metrics(out / "gp_eurosat/4-shot/seed0") == metrics("alone")

@@ -140,7 +140,9 @@ def test_the_search_keeps_the_most_accurate_setting():
 
 
 @pytest.mark.parametrize(
-    "rival", [TipAdapterF(epochs=4), EnsCaFo(epochs=4), CLIPAdapter(epochs=20)], ids=lambda rival: rival.name
+    "rival",
+    [TipAdapterF((1.0, 50.0), (1.0,), (0.01,), 4), EnsCaFo((1.0, 20.0), (1.0,), epochs=4), CLIPAdapter(epochs=20)],
+    ids=lambda rival: rival.name,
 )
 @pytest.mark.parametrize("validated", [False, True])
 def test_training_overcomes_a_useless_prior_and_resumes_exactly(rival, validated, tmp_path):

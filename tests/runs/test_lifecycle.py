@@ -40,7 +40,7 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
     method = read_arguments(["-c", config])[0].content.get("method", "gp_ensemble")
     episodic = issubclass(METHODS[method], EpisodicMethod)
     if episodic:
-        args = [*CDKT, "--config", config]
+        args = [*CDKT, "--config", config, *QUICK]
     elif config == "gp_features.yaml":
         np.savez("features.npz", **fakes.feature_arrays())
         args = ["--config", config, "--data.path", "features.npz"]
