@@ -4,8 +4,9 @@ import os
 import shutil
 import threading
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -88,7 +89,11 @@ def tiny_clip(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def clip_name(tiny_clip):
-    return f"open_clip:local-dir:{tiny_clip}"
+    import open_clip
+
+    # Each of some 200 runs would read the vocabulary again.
+    with patch.object(open_clip, "get_tokenizer", cache(open_clip.get_tokenizer)):
+        yield f"open_clip:local-dir:{tiny_clip}"
 
 
 @pytest.fixture

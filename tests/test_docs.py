@@ -1,15 +1,17 @@
 """The manual's examples run, and its links and keys exist."""
 
-import os
 import re
+import runpy
 import shlex
-import subprocess
-import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from fewshot_gp.data.episodic_sets import EPISODIC_SETS
 from fewshot_gp.encoders import from_open_clip
+from fewshot_gp.encoders.registry import LOADERS
+from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.methods import METHODS
 from fewshot_gp.runs.cli import FewShotCLI
 from fewshot_gp.runs.keys import keys_of
@@ -42,13 +44,13 @@ def many_classes():
 
 
 @pytest.mark.parametrize("code", [x for x in EXAMPLES if "main(" in x], ids=lambda code: str(len(code)))
-def test_a_script_finishes_its_runs(code, many_classes, data_root, tmp_path):
-    """In a process of its own, since it adds to the package's tables."""
+def test_a_script_finishes_its_runs(code, many_classes, data_root):
     if "learn2learn" in code:
         pytest.importorskip("learn2learn", reason="the README says how to install learn2learn")
     Path("data").symlink_to(data_root)
     Path("script.py").write_text(code)
-    subprocess.run([sys.executable, "script.py"], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+    with patch.dict(METHODS), patch.dict(BASE_KERNELS), patch.dict(LOADERS), patch.dict(EPISODIC_SETS):
+        runpy.run_path("script.py", run_name="script")
     assert [metrics(run)["accuracy"] > 0.5 for run in Path("runs").iterdir()] == [True] * code.count("main(")
 
 

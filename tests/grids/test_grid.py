@@ -1,3 +1,4 @@
+import random
 import shlex
 from pathlib import Path
 
@@ -24,8 +25,11 @@ def test_a_shipped_grid_s_tasks_are_accepted(file):
     tasks = read_grid(file, Path("out"), ["--data.path=f.npz"] * ("features" in file.name))
     assert 0 < len(tasks) <= 1000  # SLURM's usual limit.
     # Each argument once, since a parser takes a tenth of a second to build.
-    for task in {word: x for x in tasks for word in x.keys}.values():
-        assert FewShotCLI(task.args).folder.path == Path(task.folder)
+    accepted = set()
+    for task in random.Random(0).sample(tasks, len(tasks)):
+        if not accepted.issuperset(task.keys):
+            assert FewShotCLI(task.args).folder.path == Path(task.folder)
+            accepted.update(task.keys)
 
 
 def test_axes_multiply_and_later_keys_win():

@@ -19,7 +19,11 @@ from tests.commands import CDKT, QUICK, ensemble, metrics, snapshot, table
 def either(request, clip_name):
     if request.param == "cdkt":
         return CDKT
-    return [*ensemble(clip_name), "--method" if request.param == "linear_probe" else "--model.recipe", request.param]
+    return [
+        *ensemble(clip_name),
+        "--method" if request.param == "linear_probe" else "--model.recipe",
+        request.param,
+    ] + ["--model.steps", 10] * (request.param == "paper")
 
 
 def validations(folder):

@@ -63,13 +63,6 @@ def test_two_processes_train_on_the_episodes_of_one_and_test_as_one_does(acceler
     assert not others()
 
 
-def test_a_rival_with_an_inner_loop_and_draws_runs_on_two_processes(train):
-    args = [*EPISODIC, "--method", "abml", "--trainer.max_epochs", 1]
-    train(*args, *on(2), "--output_dir", "two")
-    train(*args, *on(1), "--output_dir", "alone", "--from_model", "two/model")
-    assert metrics("alone") == pytest.approx(metrics("two"), abs=1e-6)
-
-
 @ACCELERATORS
 def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root):
     file = own_root / "eurosat/split_zhou_EuroSAT.json"
@@ -86,7 +79,9 @@ def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root):
 
 
 def test_a_signal_to_one_process_saves_all_and_the_run_keeps_its_steps(train, monkeypatch):
-    args = [*EPISODIC, "--trainer.max_epochs", 2, "--trainer.precision", "64-true"]
+    """With MAML, whose inner gradients must not be averaged over the processes."""
+    args = [*EPISODIC, "--method", "maml", "--trainer.max_epochs", 2, "--trainer.precision", "64-true"]
+    args += ["--data.val_episodes", 2, "--data.test_episodes", 2]
 
     def signal_the_other(module, *_):
         if module.global_step == 1:
