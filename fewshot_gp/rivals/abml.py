@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fewshot_gp.gp.polya_gamma import draw_normal
 from fewshot_gp.predictors.episodic import Tasks
 from fewshot_gp.rivals.inner_loop import Weights, support_loss
 from fewshot_gp.rivals.maml import MAML, MAMLKeys
@@ -69,8 +70,7 @@ class ABML(MAML):
         prior = torch.cat([x.flatten() for x in start]), log_std
 
         def draw(mean: Tensor, log_std: Tensor) -> Weights:
-            noise = torch.from_numpy(random.standard_normal(len(mean), dtype="float32")).to(mean)
-            parts = (mean + log_std.exp() * noise).split([x.numel() for x in start])
+            parts = (mean + log_std.exp() * draw_normal(mean, random)).split([x.numel() for x in start])
             return [part.view(x.shape) for part, x in zip(parts, start, strict=True)]
 
         def divergence(q: Weights) -> Tensor:

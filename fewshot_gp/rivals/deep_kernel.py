@@ -41,9 +41,9 @@ class DeepKernelRival(EpisodicRival[K]):
     has_variance = True
 
     def build(self) -> None:
-        self.base, self.log_scale = BASE_KERNELS[self.keys.kernel](), nn.Parameter(torch.zeros(()))
+        self.base = BASE_KERNELS[self.keys.kernel]()
+        self.log_scale = nn.Parameter(torch.tensor(math.log(self.keys.scale)))
         self.norm = nn.BatchNorm1d(self.width) if self.keys.batch_norm else nn.Identity()
-        nn.init.constant_(self.log_scale, math.log(self.keys.scale))
 
     @abstractmethod
     def condition(self, kernel: Tensor, tasks: Tasks) -> Callable[[Tensor, Tensor], Outputs]:
