@@ -76,11 +76,16 @@ def share(length: int) -> slice:
     return slice(length * rank() // count(), length * (rank() + 1) // count())
 
 
+def _group_for(tensor: Tensor) -> Any:
+    """NCCL refuses a tensor on the host, so that goes between hosts. Every collective on a tensor must ask this."""
+    return _hosts(dist.group.WORLD) if tensor.device.type == "cpu" else dist.group.WORLD
+
+
 def add_up(tensor: Tensor) -> Tensor:
-    """Replace `tensor` by the sum of every process's."""
+    """Replace `tensor` by the sum of every process's. It may lie on the host or on this process's device."""
     if count() > 1:
         exchange(None)  # Meets a failure, which the next line would wait on for ever.
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=_group_for(tensor))
     return tensor
 
 
@@ -89,7 +94,12 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
     if count() > 1:
         exchange(None)
         for tensor in tensors:
-            dist.broadcast(tensor, 0)
+            dist.broadcast(tensor, 0, _group_for(tensor))
+
+
+def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    """Every process's `tensor`, of any shape and type, on this one's device. It is torchmetrics' `dist_sync_fn`."""
+    return [part.to(tensor.device) for part in exchange(tensor.cpu())]
 
 
 def average_gradients(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -106,5 +116,5 @@ def largest(*numbers: int) -> list[int]:
     """Each number's maximum over the processes. It is cheap enough for every step, and not for `together`."""
     values = torch.tensor(numbers)
     if count() > 1:
-        dist.all_reduce(values, dist.ReduceOp.MAX, _hosts(dist.group.WORLD))
+        dist.all_reduce(values, dist.ReduceOp.MAX, _group_for(values))
     return values.tolist()

@@ -11,6 +11,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from fewshot_gp import ranks
 from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.evaluation.calibration_metrics import (
     ExpectedCalibrationError,
@@ -109,6 +110,8 @@ class _Board(Callback, ABC):
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.predictor = pl_module.tested
         self.metrics: dict[str, Any] = {name: x.to(pl_module.device) for name, x in self.build_metrics().items()}
+        for metric in self.metrics.values():
+            metric.dist_sync_fn = ranks.gather
 
     def on_test_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if outputs:  # A process may have run out of batches.

@@ -7,15 +7,23 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 from fewshot_gp import ranks
 from fewshot_gp.data.base import Batches
 from fewshot_gp.methods.base import Method
 from tests.commands import QUICK, ensemble, metrics
+from tests.nccl import refusing_host_tensors
 
 EPISODIC = ["-c", "cdkt_cub.yaml", *QUICK, "--data.cache_dir", "cache", "--data.episodes_per_epoch", 6]
 TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 ACCELERATORS = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=TWO_GPUS)])
+
+
+@pytest.fixture(autouse=True)
+def _as_strict_as_nccl():
+    with refusing_host_tensors():
+        yield
 
 
 def on(devices, accelerator="cpu"):
@@ -43,6 +51,17 @@ def test_shares_hold_every_item_once(count, length, monkeypatch):
         parts += range(length)[ranks.share(length)]
     assert len({len(own) for own in batches}) == 1
     assert sorted(n for own in batches for n in own if n is not None) == parts == list(range(length))
+
+
+def test_the_strict_back_end_refuses_a_host_tensor(tmp_path):
+    dist.init_process_group("gloo", (tmp_path / "meeting").as_uri(), world_size=1, rank=0)
+    try:
+        for collective in (dist.all_reduce, lambda x: dist.broadcast(x, 0), lambda x: dist.all_gather([x + 0], x)):
+            with pytest.raises(RuntimeError, match="device type cpu"):
+                collective(torch.ones(2))
+        dist.all_reduce(torch.ones(2), group=dist.new_group(backend="gloo"))
+    finally:
+        dist.destroy_process_group()
 
 
 @ACCELERATORS
