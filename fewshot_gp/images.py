@@ -1,7 +1,8 @@
 """Reading one image, and the pixel format of a network that is trained here."""
 
 import hashlib
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pillow_heif
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from fewshot_gp.errors import FewShotError, brief
@@ -74,10 +76,37 @@ def is_image(path: Path) -> bool:
         return not isinstance(error, UnidentifiedImageError)
 
 
-def read_image(source: ImageRef | Image.Image) -> Image.Image:
-    """The first frame, upright, in 8-bit RGB, with white behind what is transparent."""
+def read_image(source: ImageRef | Image.Image, reduction: int = 1) -> Image.Image:
+    """The first frame, upright, in 8-bit RGB, with white behind what is transparent.
+
+    `reduction` is the file's `jpeg_reduction`, by which each side is then divided.
+    """
     if isinstance(source, PackedImage):
         return Image.fromarray(source.pixels)
+    with _opened(source) as image:
+        if not (isinstance(source, Path) and isinstance(image, JpegImageFile)):
+            return _rgb(ImageOps.exif_transpose(image))
+        if reduction > 1:
+            image.draft(None, (image.width // reduction, image.height // reduction))
+        ImageOps.exif_transpose(image, in_place=True)  # A photograph's copy takes a fifth as long as its decoding.
+        return _rgb(image)
+
+
+def jpeg_reduction(source: ImageRef, side: int | None) -> int:
+    """8, 4, 2 or 1: how far a JPEG's decoder can shrink it, and leave twice `side`. It reads the header alone.
+
+    The decoder's own scaling is crude, and the margin leaves the last step to the encoder's filter.
+    """
+    if isinstance(source, PackedImage):
+        return 1
+    with _opened(source) as image:
+        room = min(image.size) // (2 * side) if side and isinstance(image, JpegImageFile) else 1
+    return next((reduction for reduction in (8, 4, 2) if reduction <= room), 1)
+
+
+@contextmanager
+def _opened(source: Path | Image.Image) -> Iterator[Image.Image]:
+    """An image within the limits. Whatever fails inside becomes an `UnreadableImage`."""
     too_large = f"it has more than the limit of {MOST_PIXELS // 10**6} million pixels"
     try:
         if isinstance(source, Path) and not source.is_file():  # Opening a pipe would wait for ever.
@@ -87,7 +116,7 @@ def read_image(source: ImageRef | Image.Image) -> Image.Image:
                 raise ValueError(too_large)
             if max(image.size) > MOST_ASPECT * min(image.size):
                 raise ValueError(f"at {image.width} × {image.height}, its sides are past the limit of {MOST_ASPECT}:1")
-            return _rgb(ImageOps.exif_transpose(image))
+            yield image
     except Image.DecompressionBombError as error:
         raise UnreadableImage(source, too_large) from error
     except UnidentifiedImageError as error:

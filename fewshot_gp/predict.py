@@ -29,7 +29,9 @@ def main(args: list[str] | None = None) -> None:
     add("--skip_unreadable", action="store_true", help="Leave out support images that cannot be read.")
     add("--device", help="cpu or cuda. By default, a GPU if there is one.")
     add("--batch_size", type=int, default=16, help="Images that go through an encoder at once.")
-    add("--cache_dir", type=_path, help="As train's data.cache_dir, which holds the DINO and MoCo weights.")
+    add("--precision", choices=("float32", "bfloat16", "float16"), help="Of the encoders. By default, the model's.")
+    add("--cache_dir", type=_path, help="As train's data.cache_dir: features, and the DINO and MoCo weights.")
+    add("--no_cache", action="store_true", help="Neither look for these images' features there, nor keep them.")
     options = parser.parse_intermixed_args(args)
 
     with heavy_imports():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fewshot_gp import rivals  # noqa: F401  (importing a predictor registers its kind)
 from fewshot_gp.calibration.decisions import HeldOut, Policy
+from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
 from fewshot_gp.predictors import cdkt, gp_ensemble, paper_gp  # noqa: F401
@@ -62,6 +63,7 @@ class SavedModel:
         images: Those behind the distinct training rows, if they came from files.
         templates: The prompts behind `text_embeddings`, for a class that is added later; None for sentences.
         validation: An episodic model's embeddings [N, D] of a few validation images, and their labels [N].
+        encoding: How its images went through the frozen encoders.
     """
 
     method: str
@@ -75,6 +77,7 @@ class SavedModel:
     images: list[ImageRecord] = field(default_factory=list)
     templates: list[str] | None = None
     validation: tuple[Tensor, Tensor] | None = None
+    encoding: EncodingSettings = field(default_factory=EncodingSettings)
 
     def require_encoders(self, found: Sequence[EncoderRecord]) -> None:
         """Refuse encoders other than the model's own. They go by their weights, or by name where those are unknown."""
@@ -104,6 +107,7 @@ class SavedModel:
             "predictor": self.predictor.kind,
             "settings": settings,
             "encoders": [asdict(encoder) for encoder in self.encoders],
+            "encoding": asdict(self.encoding),
             "prior_encoder": self.prior_encoder,
             "parameters": self.parameters,
             "policy": asdict(self.policy),
@@ -144,6 +148,7 @@ class SavedModel:
                 images=[ImageRecord(**image) for image in description.get("images", [])],
                 templates=description.get("templates"),
                 validation=(tensors[_VALIDATION[0]], tensors[_VALIDATION[1]]) if _VALIDATION[0] in tensors else None,
+                encoding=EncodingSettings(**description.get("encoding", {})),
             )
         except (FileNotFoundError, KeyError, TypeError) as error:
             raise FewShotError(f"The model in {folder} is damaged or incomplete: {brief(error)}") from error

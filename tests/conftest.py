@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from tests import fakes
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ["FEWSHOT_GP_PRECISION"] = "float32"  # The same on any machine. Tests of half precision ask for it.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers whose threads share cores are slower than one process.
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -28,8 +28,8 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 def photos(tiny_clip, monkeypatch):
     """The files that the examples name, with the tiny CLIP in place of any pre-trained weights."""
     encoder = from_open_clip.load(f"local-dir:{tiny_clip}")
-    for module in ("from_open_clip", "from_transformers"):
-        monkeypatch.setattr(f"fewshot_gp.encoders.{module}.load", lambda name: encoder)
+    for loader in ("from_open_clip.load", "from_open_clip.load_image_tower", "from_transformers.load"):
+        monkeypatch.setattr(f"fewshot_gp.encoders.{loader}", lambda name: encoder)
     fakes.make_swatches("photos")
     fakes.make_swatches("new_photos", 3, 20)
     for number in range(3):

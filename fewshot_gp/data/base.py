@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +10,11 @@ import torch
 from pytorch_lightning import LightningDataModule
 
 from fewshot_gp import ranks
+from fewshot_gp.data.encoding import CachedEncoder
 from fewshot_gp.data.own_images import Finding, OwnImages
 from fewshot_gp.data.screening import Screen
+from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.encoders.settings import EncodingSettings, Precision, require_precision, settle
 from fewshot_gp.errors import require_at_least
 from fewshot_gp.files import default_cache_dir
 from fewshot_gp.images import ImageRef
@@ -57,16 +60,22 @@ class FewShotData(LightningDataModule, ABC):
         num_workers: Threads that read images. By default, as many as torch uses.
         seed: Decides splits and episodes.
         skip_unreadable: Leave out those of your own images that cannot be read, instead of stopping.
+        precision: Of frozen encoders. By default the fastest that the hardware has, or a saved model's own.
+        reduce_jpegs: Decode large JPEGs for them at a reduced size. By default your own images, and no benchmark's.
 
     Attributes:
         outliers: The path or data set of each set of outliers, by the name of its stage.
         own: The user's own images, if they are the data.
         has_test: Once loaded: whether there is anything to measure the model on.
+        encoding: Once loaded: how images went through frozen encoders.
+        fitted_encoding: That of a saved model which is to be tested.
     """
 
     outliers: dict[str, Path | str]
     own: OwnImages | None = None
     has_test = True
+    encoding = EncodingSettings()
+    fitted_encoding: EncodingSettings | None = None
 
     def __init__(
         self,
@@ -76,6 +85,8 @@ class FewShotData(LightningDataModule, ABC):
         num_workers: int | None = None,
         seed: int = 0,
         skip_unreadable: bool = False,
+        precision: Precision | None = None,
+        reduce_jpegs: bool | None = None,
     ) -> None:
         super().__init__()
         require_at_least(0, "data", num_workers=num_workers or 0)
@@ -84,7 +95,16 @@ class FewShotData(LightningDataModule, ABC):
         self.download, self.seed = download, seed
         self.workers = torch.get_num_threads() if num_workers is None else max(1, num_workers)
         self.screen = Screen(self.cache_dir, self.workers, skip_unreadable, "--data.skip_unreadable true")
-        self._loaded = False
+        require_precision(precision, "data.precision")
+        self.precision, self.reduce_jpegs, self._loaded = precision, reduce_jpegs, False
+
+    def cached_encoders(self, names: Sequence[str], device: torch.device, batch_size: int) -> list[CachedEncoder]:
+        """The frozen encoders, loaded. It settles `encoding`, as the first process has it."""
+        as_published = self.reduce_jpegs is None and self.own is None and self.fitted_encoding is None
+        own = settle(device, self.precision, False if as_published else self.reduce_jpegs, self.fitted_encoding)
+        self.encoding = ranks.exchange(own)[0]
+        options = self.cache_dir, device, batch_size, self.workers, self.encoding
+        return [CachedEncoder(name, load_encoder(name, self.cache_dir, self.download), *options) for name in names]
 
     def content(self) -> str | None:
         """A digest of the user's own data. It stands for their paths in a run's identity, since they edit it."""

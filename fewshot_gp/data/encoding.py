@@ -4,25 +4,25 @@ import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from fewshot_gp import ranks
-from fewshot_gp.data.feature_cache import FeatureCache
+from fewshot_gp.data.feature_cache import SHARD_ROWS, FeatureCache
+from fewshot_gp.data.views import View, common_side, one_ahead, readers
 from fewshot_gp.encoders.frozen import FrozenEncoder
+from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.files import value_digest
 from fewshot_gp.gp.kernels import unit
-from fewshot_gp.images import READER_VERSION, ImageRef, image_digest, random_crop, read_image
+from fewshot_gp.images import READER_VERSION, ImageRef, image_digest, jpeg_reduction
 from fewshot_gp.progress import progress
 
 Item = TypeVar("Item")
 
-_SHARD_ROWS = 1024
+_EXACT = EncodingSettings()
 
 
 def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
@@ -43,22 +43,24 @@ def _digests(paths: Sequence[ImageRef], workers: int) -> list[bytes]:
     return digests
 
 
-class _View(NamedTuple):
-    """An image, or the random crop of it that `key` seeds."""
+def open_cache(cache_dir: Path, fingerprint: str, kind: str, precision: str = "float32") -> FeatureCache:
+    """The rows of one encoder, for the `kind` image or prompt."""
+    rounding = [] if precision == "float32" else [precision]  # Caches from before this choice are of float32.
+    return FeatureCache(cache_dir, value_digest([fingerprint, kind, READER_VERSION, *rounding]))
 
-    path: ImageRef
-    key: bytes | None
 
-    def read(self) -> Image.Image:
-        image = read_image(self.path)
-        return image if self.key is None else random_crop(image, np.random.default_rng(list(self.key)))
+class Decoded(NamedTuple):
+    """An encoder's input [3, H, W], and what it shows."""
+
+    source: object
+    pixels: Tensor
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self.source)
 
 
 class CachedEncoder:
-    """Encodes whatever the cache lacks, in float32. A run's processes take a share each, and all get every row.
+    """Encodes whatever the cache lacks. A run's processes take a share each, and all get every row.
 
     Attributes:
         encoded: How many images and sentences have gone through the network.
@@ -66,77 +68,140 @@ class CachedEncoder:
     """
 
     def __init__(
-        self, name: str, encoder: FrozenEncoder, cache_dir: Path, device: torch.device, batch_size: int, workers: int
+        self,
+        name: str,
+        encoder: FrozenEncoder,
+        cache_dir: Path,
+        device: torch.device,
+        batch_size: int,
+        workers: int,
+        settings: EncodingSettings = _EXACT,
     ) -> None:
-        self.name, self.encoder, self.cache_dir = name, encoder, cache_dir
+        self.name, self.encoder, self.cache_dir, self.settings = name, encoder, cache_dir, settings
         self.device, self.batch_size, self.workers = device, batch_size, workers
         self.encoded = self.reused = 0
 
     def images(self, paths: Sequence[ImageRef], digests: Sequence[bytes], crops: int = 0, seed: int = 0) -> Tensor:
-        """The features of N files, [N, D]. With `crops`, the mean over that many random crops of each."""
-        if not crops:
-            return self._views([_View(path, None) for path in paths], digests)
-        # A crop is drawn from its own key, so the key says all that decides its pixels.
-        keys = [
-            hashlib.sha256(digest + f"crop {seed} {n}".encode()).digest() for digest in digests for n in range(crops)
-        ]
-        views = [_View(paths[position // crops], key) for position, key in enumerate(keys)]
-        return self._views(views, keys).unflatten(0, (len(paths), crops)).mean(1)
-
-    def _views(self, views: Sequence[_View], keys: Sequence[bytes]) -> Tensor:
-        with ThreadPoolExecutor(self.workers) as pool:
-
-            def encode(batch: Sequence[_View]) -> Tensor:
-                pixels = list(pool.map(lambda view: self.encoder.preprocess(view.read()), batch))
-                return self.encoder.image_features(torch.stack(pixels).to(self.device))
-
-            return self._through_cache("image", views, keys, encode)
+        """`encode_images` with this encoder alone, [N, D]."""
+        return encode_images([self], paths, digests, crops, seed)[0]
 
     def class_embeddings(self, prompts: Sequence[Sequence[str]]) -> Tensor:
         """For each class, the unit mean of the unit embeddings of its prompts, [C, D]."""
         if self.encoder.text_features is None:
             raise FewShotError(f"{self.name} has no text tower, so it cannot classify by prompts.")
         sentences = [sentence for group in prompts for sentence in group]
-        keys = [hashlib.sha256(sentence.encode()).digest() for sentence in sentences]
-        embeddings = unit(self._through_cache("prompt", sentences, keys, self.encoder.text_features))
+        own = sentences[ranks.share(len(sentences))]
+        keys = [hashlib.sha256(sentence.encode()).digest() for sentence in own]
+        cache = open_cache(self.cache_dir, self.encoder.fingerprint, "prompt")
+        table = _Table(self, cache, keys, self.encoder.text_features)
+        missing = {key: sentence for key, sentence in zip(keys, own, strict=True) if key in table.missing}
+        with _EXACT.autocast(self.device):
+            for key in progress(f"Encoding with {self.name}", "prompt", missing):
+                table.add(key, missing[key])
+        embeddings = unit(table.gathered())
         return unit(torch.stack([group.mean(0) for group in embeddings.split([len(group) for group in prompts])]))
 
-    def _through_cache(
-        self, kind: str, items: Sequence[Item], keys: Sequence[bytes], encode: Callable[[Sequence[Item]], Tensor]
-    ) -> Tensor:
-        # Shared out by position, not by what is missing: each process may see another cache.
-        own = ranks.share(len(keys))
-        parts = ranks.exchange(self._rows(kind, items[own], keys[own], encode) if keys[own] else None)
-        encoded = sum(part[1] for part in parts if part)
-        self.encoded, self.reused = self.encoded + encoded, self.reused + len(keys) - encoded
-        return torch.cat([part[0] for part in parts if part])
+    def run(self, batch: Sequence[Decoded]) -> Tensor:
+        """The network on N inputs, without the cache: float32 [N, D] on the CPU."""
+        self.encoder.network.to(self.device)
+        with torch.no_grad():
+            return self._finite(self._image_features(batch), batch)
 
-    def _rows(
-        self, kind: str, items: Sequence[Item], keys: Sequence[bytes], encode: Callable[[Sequence[Item]], Tensor]
-    ) -> tuple[Tensor, int]:
-        """The features, and how many of them were not in the cache."""
-        cache = FeatureCache(self.cache_dir, value_digest([self.encoder.fingerprint, kind, READER_VERSION]))
-        rows = cache.get(keys)
-        missing = {key: item for key, item in zip(keys, items, strict=True) if key not in rows}
-        if missing:
-            self.encoder.network.to(self.device)
-        todo = list(missing)
-        with progress(f"Encoding with {self.name}", kind, total=len(todo)) as bar:
-            for shard in chunks(todo, _SHARD_ROWS):
-                parts = []
-                for batch in chunks(shard, self.batch_size):
-                    parts.append(self._encode([missing[key] for key in batch], encode))
-                    bar.update(len(batch))
-                features = torch.cat(parts)
-                cache.put(shard, features)
-                rows.update(zip(shard, features, strict=True))
-        return torch.stack([rows[key] for key in keys]), len(missing)
+    def summary(self) -> str:
+        counts = f"encoded {self.encoded:,} images, and took {self.reused:,} from the cache"
+        return f"{self.name}: {counts}. The precision is {self.settings.precision}."
+
+    def _image_features(self, batch: Sequence[Decoded]) -> Tensor:
+        with self.settings.autocast(self.device):
+            return self.encoder.image_features(torch.stack([item.pixels for item in batch]).to(self.device))
 
     @torch.no_grad()
     def _encode(self, batch: list[Item], encode: Callable[[Sequence[Item]], Tensor]) -> Tensor:
         # Rounding depends on a batch's size. Filling the last batch keeps a row the same whatever else was cached.
-        features = encode(batch + batch[-1:] * (self.batch_size - len(batch)))[: len(batch)].float().cpu()
+        return self._finite(encode(batch + batch[-1:] * (self.batch_size - len(batch)))[: len(batch)], batch)
+
+    def _finite(self, features: Tensor, batch: Sequence[object]) -> Tensor:
+        features = features.float().cpu()
         if not (finite := features.isfinite().all(-1)).all():
-            culprit = batch[int(finite.int().argmin())]
-            raise FewShotError(f"{self.name} gave non-finite features for {culprit}. Its weights may be damaged.")
+            culprit, cause = batch[int(finite.int().argmin())], "Its weights may be damaged."
+            if self.settings.precision == "float16":
+                cause = "It may overflow float16: set the precision to bfloat16 or float32."
+            raise FewShotError(f"{self.name} gave non-finite features for {culprit}. {cause}")
+        return features
+
+
+def encode_images(
+    encoders: Sequence[CachedEncoder],
+    paths: Sequence[ImageRef],
+    digests: Sequence[bytes],
+    crops: int = 0,
+    seed: int = 0,
+) -> list[Tensor]:
+    """Each encoder's features of N files, [N, D_e]. With `crops`, the mean over that many random crops of each.
+
+    The encoders differ in their networks alone. A view is decoded once for all that lack it, a batch ahead of them.
+    """
+    first, own = encoders[0], ranks.share(len(paths))  # By position, since each process may see another cache.
+    side = common_side([x.encoder.side for x in encoders]) if first.settings.reduce_jpegs else None
+    with readers(first.workers) as pool:
+        reductions = pool.map(lambda path: jpeg_reduction(path, side), paths[own]) if side else [1] * len(paths[own])
+        views = [View.of(*parts) for parts in zip(paths[own], digests[own], reductions, strict=True)]
+        if crops:
+            views = [view.crop(seed, number) for view in views for number in range(crops)]
+        keys, tables = [view.key for view in views], []
+        for x in encoders:
+            cache = open_cache(x.cache_dir, x.encoder.fingerprint, "image", x.settings.precision)
+            tables.append(_Table(x, cache, keys, x._image_features))
+
+        def decode(view: View) -> list[tuple[_Table[Decoded], bytes, Decoded]]:
+            image, lacking = view.read(), (table for table in tables if view.key in table.missing)
+            return [(table, view.key, Decoded(view, table.owner.encoder.preprocess(image))) for table in lacking]
+
+        todo = list({x.key: x for x in views if any(x.key in table.missing for table in tables)}.values())
+        with progress("Encoding", "image", total=len(todo)) as bar:
+            for batch in one_ahead(pool.map(decode, part) for part in chunks(todo, first.batch_size)):
+                for inputs in batch:
+                    for table, key, item in inputs:
+                        table.add(key, item)
+                    bar.update()
+    features = [table.gathered() for table in tables]
+    return [x.unflatten(0, (len(paths), crops)).mean(1) for x in features] if crops else features
+
+
+class _Table(Generic[Item]):
+    """One encoder's rows for this process's `keys`. Each `missing` one is to be added once, in any order."""
+
+    def __init__(
+        self,
+        owner: CachedEncoder,
+        cache: FeatureCache,
+        keys: Sequence[bytes],
+        encode: Callable[[Sequence[Item]], Tensor],
+    ) -> None:
+        self.owner, self.cache, self.keys, self.encode = owner, cache, keys, encode
+        self.rows = cache.get(keys)
+        self.missing = frozenset(keys) - self.rows.keys()
+        self._to_come, self._waiting, self._unsaved = len(self.missing), dict[bytes, Item](), list[bytes]()
+        if self.missing:
+            owner.encoder.network.to(owner.device)
+
+    def add(self, key: bytes, item: Item) -> None:
+        self._waiting[key] = item
+        self._to_come -= 1
+        if len(self._waiting) < self.owner.batch_size and self._to_come:
+            return
+        self.rows.update(zip(self._waiting, self.owner._encode(list(self._waiting.values()), self.encode), strict=True))
+        self._unsaved += self._waiting
+        self._waiting = {}
+        if len(self._unsaved) >= SHARD_ROWS or not self._to_come:
+            self.cache.put(self._unsaved, torch.stack([self.rows[key] for key in self._unsaved]))
+            self._unsaved = []
+
+    def gathered(self) -> Tensor:
+        """The rows of all processes, [N, D]."""
+        own = (torch.stack([self.rows[key] for key in self.keys]), len(self.missing)) if self.keys else None
+        parts = [part for part in ranks.exchange(own) if part]
+        features, encoded = torch.cat([part[0] for part in parts]), sum(part[1] for part in parts)
+        self.owner.encoded += encoded
+        self.owner.reused += len(features) - encoded
         return features

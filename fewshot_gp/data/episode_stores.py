@@ -10,11 +10,10 @@ from torch import Tensor
 
 from fewshot_gp.data.augmentation import Augmentation
 from fewshot_gp.data.base import FewShotData
-from fewshot_gp.data.encoding import CachedEncoder, digest_files
+from fewshot_gp.data.encoding import digest_files
 from fewshot_gp.data.image_store import open_store
 from fewshot_gp.data.splits import Split
 from fewshot_gp.encoders.backbones import FeatureFormat, InputFormat
-from fewshot_gp.encoders.registry import load_encoder
 from fewshot_gp.saved import EncoderRecord
 from fewshot_gp.seeding import generator
 
@@ -116,15 +115,15 @@ class FeatureStores(EpisodeStores):
         self.encoder = encoder
 
     def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None:
-        network = load_encoder(self.encoder, data.cache_dir, data.download)
-        encoder = CachedEncoder(self.encoder, network, data.cache_dir, device, _ENCODER_BATCH, data.workers)
-        self.encoders = [EncoderRecord(self.encoder, network.weights_digest)]
+        (encoder,) = data.cached_encoders([self.encoder], device, _ENCODER_BATCH)
+        self.encoders = [EncoderRecord(self.encoder, encoder.encoder.weights_digest)]
         self.arrays = {
             stage: encoder.images(split.paths, digest_files(split.paths, data.workers)).numpy()
             for stage, split in splits.items()
         }
         self.inputs = FeatureFormat(self.arrays["val"].shape[1])
-        log.info(f"{self.encoder}: encoded {encoder.encoded:,} images, and took {encoder.reused:,} from the cache.")
+        log.info(encoder.summary())
+        encoder.encoder.network.cpu()
 
     def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
         return self.arrays["train"][rows], np.zeros(rows.shape, np.float32)

@@ -21,6 +21,7 @@ from fewshot_gp.data.outliers import name_outliers, read_outlier_folder
 from fewshot_gp.data.own_images import OwnImages
 from fewshot_gp.data.splits import STAGES, Split, rows_by_class
 from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.encoders.settings import Precision
 from fewshot_gp.errors import FewShotError, choose, require_at_least
 from fewshot_gp.images import ImageFormat
 from fewshot_gp.seeding import generator
@@ -115,8 +116,10 @@ class EpisodicData(FewShotData):
         seed: int = 0,
         test_path: str | None = None,
         skip_unreadable: bool = False,
+        precision: Precision | None = None,
+        reduce_jpegs: bool | None = None,
     ) -> None:
-        super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable)
+        super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable, precision, reduce_jpegs)
         self.dataset = choose("data set for an episodic method", dataset, EPISODIC_SETS)
         self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], EPISODIC_SETS.keys() - {"folder"})
         self.path = None if path is None else Path(path).expanduser()

@@ -2,8 +2,10 @@
 
 import logging
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -17,6 +19,7 @@ from fewshot_gp.files import atomic
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+SHARD_ROWS = 1024
 
 
 class FeatureCache:
@@ -29,35 +32,64 @@ class FeatureCache:
 
     def __init__(self, cache_dir: Path, fingerprint: str) -> None:
         self.folder = cache_dir / f"features-v{FORMAT_VERSION}" / fingerprint[:32]
+        self._prefixes: dict[Path, np.ndarray] = {}
+        self._index: _Index | None = None
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, Tensor]:
-        """The row [D] of each key that is cached."""
-        wanted, found = set(keys), {}
-        for shard in sorted(self.folder.glob("*.safetensors")):
-            if not wanted:
-                break
-            try:
-                rows = _read(shard, wanted)
-            except SafetensorError as error:
-                log.warning(
-                    f"The cache file {shard} is damaged ({brief(error)}), and was not used. It is safe to delete."
-                )
-                continue
-            found.update(rows)
-            wanted -= rows.keys()
-        return found
+        """The row [D] of each key that is cached. Other writers' shards are looked for at first, and after a `put`."""
+        wanted, found = list(keys), dict[bytes, Tensor]()
+        index = self._index = self._index or self._read_index()
+        if not wanted or not len(index.prefixes):
+            return found
+        prefixes = _prefixes(np.frombuffer(b"".join(wanted), np.uint8).reshape(len(wanted), -1))
+        nearest = index.prefixes.searchsorted(prefixes).clip(max=len(index.prefixes) - 1)
+        places = index.places[nearest[index.prefixes[nearest] == prefixes]]
+        for number in np.unique(places[:, 0]):
+            rows = torch.from_numpy(places[places[:, 0] == number, 1]).long()
+            with _reading(index.shards[number]), safe_open(index.shards[number], framework="pt") as content:
+                own = content.get_tensor("keys")[rows].numpy()
+                found.update(zip((key.tobytes() for key in own), content.get_tensor("features")[rows], strict=True))
+        return {key: found[key] for key in wanted if key in found}
 
     def put(self, keys: Sequence[bytes], features: Tensor) -> None:
         """Store N keys and their rows [N, D]."""
         packed = torch.tensor(np.frombuffer(b"".join(keys), dtype=np.uint8)).view(len(keys), -1)
         with atomic(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
             scratch.write_bytes(safetensors.torch.save({"keys": packed, "features": features.contiguous()}))
+        self._index = None
+
+    def _read_index(self) -> "_Index":
+        for shard in set(self.folder.glob("*.safetensors")) - self._prefixes.keys():
+            self._prefixes[shard] = np.empty(0, np.uint64)
+            with _reading(shard), safe_open(shard, framework="np") as content:
+                self._prefixes[shard] = _prefixes(content.get_tensor("keys"))
+        shards = sorted(self._prefixes)
+        counts = np.array([len(self._prefixes[shard]) for shard in shards], dtype=np.int64)
+        prefixes = np.concatenate([np.empty(0, np.uint64), *(self._prefixes[shard] for shard in shards)])
+        numbers = np.arange(len(shards)).repeat(counts)
+        rows = np.arange(len(prefixes)) - (counts.cumsum() - counts)[numbers]
+        order = prefixes.argsort(kind="stable")
+        return _Index(shards, prefixes[order], np.stack([numbers, rows], 1)[order].astype(np.int32))
 
 
-def _read(shard: Path, wanted: set[bytes]) -> dict[bytes, Tensor]:
-    with safe_open(shard, framework="pt") as content:
-        keys = [row.tobytes() for row in content.get_tensor("keys").numpy()]
-        hits = [position for position, key in enumerate(keys) if key in wanted]
-        if not hits:
-            return {}
-        return dict(zip((keys[position] for position in hits), content.get_tensor("features")[hits], strict=True))
+class _Index(NamedTuple):
+    """Every key's first 8 bytes in rising order, [N], and its shard's number and row, [N, 2]: 16 bytes a row."""
+
+    shards: list[Path]
+    prefixes: np.ndarray
+    places: np.ndarray
+
+
+def _prefixes(keys: np.ndarray) -> np.ndarray:
+    return keys[:, :8].copy().view(np.uint64)[:, 0]
+
+
+@contextmanager
+def _reading(shard: Path) -> Iterator[None]:
+    """A shard that cannot be read counts as empty, so its rows are made again."""
+    try:
+        yield
+    except SafetensorError as error:
+        log.warning(f"The cache file {shard} is damaged ({brief(error)}), and was not used. It is safe to delete.")
+    except OSError as error:
+        log.warning(f"The cache file {shard} cannot be read ({brief(error)}), and was not used.")

@@ -14,6 +14,7 @@ from fewshot_gp.data.feature_sources import FeatureSource, FileSource, ImageSour
 from fewshot_gp.data.outliers import name_outliers
 from fewshot_gp.data.own_images import MISLABELLED, Finding, OwnImages
 from fewshot_gp.data.screening import content_key
+from fewshot_gp.encoders.settings import Precision
 from fewshot_gp.errors import FewShotError, choose, listing, require_at_least
 from fewshot_gp.gp.ensemble.folds import can_hold_out, cross_validation_folds
 from fewshot_gp.gp.examples import Examples, Features
@@ -93,8 +94,10 @@ class FeatureData(FewShotData):
         test_path: str | None = None,
         folds: int = 5,
         skip_unreadable: bool = False,
+        precision: Precision | None = None,
+        reduce_jpegs: bool | None = None,
     ) -> None:
-        super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable)
+        super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable, precision, reduce_jpegs)
         if folds:
             require_at_least(2, "data", folds=folds)
         require_at_least(1, "data", shots=1 if shots is None else shots, batch_size=batch_size)
@@ -119,10 +122,10 @@ class FeatureData(FewShotData):
         else:
             if path is None:
                 raise FewShotError("Give the feature file as --data.path FILE.npz.")
-            if templates or sentences or synthetic_path or synthetic_shots or train_crops:
+            if any((templates, sentences, synthetic_path, synthetic_shots, train_crops, precision, reduce_jpegs)):
                 raise FewShotError(
-                    "data.templates, sentences, synthetic_path, synthetic_shots and train_crops need images, "
-                    "and do not apply to a feature file."
+                    "data.templates, sentences, synthetic_path, synthetic_shots, train_crops, precision and "
+                    "reduce_jpegs need images, and do not apply to a feature file."
                 )
             self.source = FileSource(Path(path).expanduser(), encoders)
 
@@ -133,6 +136,7 @@ class FeatureData(FewShotData):
     def serve_test_only(self, model: SavedModel) -> None:
         """For a model that is fitted already. Its class embeddings, if it has any, replace the prompts."""
         self._fits = self.wants_validation = False
+        self.fitted_encoding = model.encoding
         self.source.text_embeddings = None if model.text_embeddings is None else model.text_embeddings.cpu()
         if self.own is not None:
             self.own.known_classes = [str(name) for name in model.classes]

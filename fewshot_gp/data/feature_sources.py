@@ -13,7 +13,7 @@ from torch import Tensor
 from fewshot_gp.data import prompts
 from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS, AdaptationSet
 from fewshot_gp.data.base import FewShotData
-from fewshot_gp.data.encoding import CachedEncoder, digest_files
+from fewshot_gp.data.encoding import digest_files, encode_images
 from fewshot_gp.data.feature_file import read_feature_file, read_outlier_file
 from fewshot_gp.data.outliers import UNKNOWN, read_outlier_folder, relabel
 from fewshot_gp.data.own_images import OwnImages
@@ -209,18 +209,22 @@ class ImageSource(FeatureSource):
     def _encode(self, splits: dict[str, Split], data: FewShotData, device: torch.device) -> dict[str, Examples]:
         # Prompts and weights come first, so that a wrong name fails before any long work.
         class_prompts = [] if self.prior_encoder is None or self.text_embeddings is not None else self._prompts(data)
-        networks = [load_encoder(name, data.cache_dir, data.download) for name in self.encoder_names]
-        self.encoders = [EncoderRecord(n, e.weights_digest) for n, e in zip(self.encoder_names, networks, strict=True)]
-        digests = {stage: digest_files(split.paths, data.workers) for stage, split in splits.items()}
-        encoded: dict[str, list[Tensor]] = {stage: [] for stage in splits}
-        for position, name in enumerate(self.encoder_names):
-            encoder = CachedEncoder(name, networks.pop(0), data.cache_dir, device, self.batch_size, data.workers)
-            for stage, split in splits.items():
-                crops = self.train_crops if stage in ("train", "synthetic") else 0
-                encoded[stage].append(encoder.images(split.paths, digests[stage], crops, data.seed))
-            log.info(f"{name}: encoded {encoder.encoded:,} images, and took {encoder.reused:,} from the cache.")
-            if position == self.prior_encoder and class_prompts:
-                self.text_embeddings = encoder.class_embeddings(class_prompts)
+        encoders = data.cached_encoders(self.encoder_names, device, self.batch_size)
+        self.encoders = [EncoderRecord(x.name, x.encoder.weights_digest) for x in encoders]
+        crops = {stage: self.train_crops if stage in ("train", "synthetic") else 0 for stage in splits}
+        encoded: dict[str, list[Tensor]] = {}
+        for count in dict.fromkeys(crops.values()):  # Stages go together, so that only one batch is short.
+            stages = [stage for stage in splits if crops[stage] == count]
+            paths = [path for stage in stages for path in splits[stage].paths]
+            features = encode_images(encoders, paths, digest_files(paths, data.workers), count, data.seed)
+            parts = zip(*(x.split([len(splits[stage]) for stage in stages]) for x in features), strict=True)
+            encoded |= {stage: list(part) for stage, part in zip(stages, parts, strict=True)}
+        for encoder in encoders:
+            log.info(encoder.summary())
+        if self.prior_encoder is not None and class_prompts:
+            self.text_embeddings = encoders[self.prior_encoder].class_embeddings(class_prompts)
+        for encoder in encoders:  # A process may keep them for its next run, and the fit needs the device's memory.
+            encoder.encoder.network.cpu()
         return {
             stage: Examples(self._with_prior(encoded[stage]), torch.tensor(split.labels), len(self.classes))
             for stage, split in splits.items()

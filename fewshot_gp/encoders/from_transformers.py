@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, AutoModel
 
 from fewshot_gp.encoders.frozen import FrozenEncoder
+from fewshot_gp.encoders.shortcuts import class_token_only
 from fewshot_gp.errors import FewShotError, listing
 
 
@@ -28,6 +29,8 @@ def load(name: str) -> FrozenEncoder:
         network.pooler = None
     if getattr(network.config, "mask_ratio", 0):
         network.config.mask_ratio = 0.0  # A masked autoencoder would hide random patches.
+    if network.config.model_type == "dinov2":
+        class_token_only(network.encoder.layer[-1].mlp)
 
     def preprocess(image: Image.Image) -> Tensor:
         return processor(images=image, return_tensors="pt")["pixel_values"][0]

@@ -50,8 +50,23 @@ class FrozenEncoder:
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two encoders only if they give the same features."""
         # The printed layers tell apart networks that share weights but not, say, their activation.
         return value_digest([self.weights_digest, repr(self.network), self.settings])
+
+    @functools.cached_property
+    def side(self) -> int | None:
+        """The longer side of the network's input, or None unless every image is scaled to one size."""
+        small, large = (self.preprocess(Image.radial_gradient("L").resize((n, n)).convert("RGB")) for n in (256, 512))
+        if small.ndim != 3 or small.shape != large.shape:
+            return None
+        spread = float(small.max() - small.min())
+        return max(small.shape[1:]) if (small - large).abs().float().mean() < 0.02 * spread else None
+
+    def image_tower(self, tower: nn.Module, image_features: Callable[[Tensor], Tensor]) -> "FrozenEncoder":
+        """Only `tower`, the part of the network that images go through. It keeps the whole one's digests."""
+        part = FrozenEncoder(tower, self.preprocess, image_features, self.settings)
+        vars(part).update(weights_digest=self.weights_digest, fingerprint=self.fingerprint)
+        return part

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fewshot_gp.download import Source, ensure_present
@@ -33,6 +35,26 @@ PUBLISHED_RESNET50S = {
     }.items()
 }
 
+_MOST_KEPT = 6
+_kept: dict[tuple[str, Path | None, bool], FrozenEncoder] | None = None
+
+
+@contextmanager
+def keeping_encoders() -> Iterator[None]:
+    """Inside, `load_encoder` loads each of the last few names once. It is for a process that does many runs."""
+    global _kept
+    _kept = {}
+    try:
+        yield
+    finally:
+        _kept = None
+
+
+def free_devices() -> None:
+    """Move the kept encoders back to the CPU."""
+    for encoder in (_kept or {}).values():
+        encoder.network.cpu()
+
 
 def parse_name(name: str) -> tuple[str, str]:
     """The loader, and that loader's own name for the model."""
@@ -53,11 +75,23 @@ def load_encoder(
     cache_dir: Path | None = None,
     download: bool = True,
     remedy: str = ", or choose other encoders with --data.encoders",
+    text: bool = True,
 ) -> FrozenEncoder:
     """The encoder with its pre-trained weights, on the CPU. It is an error if they cannot be had.
 
     `cache_dir` and `download` are for the published ResNets. The libraries keep their weights in their own cache.
+    Without `text`, a loader that has a `load_image_tower` leaves out the text tower.
     """
+    if _kept is None:
+        return _load(name, cache_dir, download, remedy, text)
+    key = name, cache_dir if name in PUBLISHED_RESNET50S else None, text
+    _kept[key] = _kept.pop(key, None) or _load(name, cache_dir, download, remedy, text)
+    if len(_kept) > _MOST_KEPT:
+        del _kept[next(iter(_kept))]
+    return _kept[key]
+
+
+def _load(name: str, cache_dir: Path | None, download: bool, remedy: str, text: bool) -> FrozenEncoder:
     library, model = parse_name(name)
     if source := PUBLISHED_RESNET50S.get(name):
         cache_dir = cache_dir or default_cache_dir()
@@ -67,7 +101,7 @@ def load_encoder(
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     loader = importlib.import_module(LOADERS[library])
     try:
-        return loader.load(model)
+        return (loader.load if text else getattr(loader, "load_image_tower", loader.load))(model)
     except FewShotError as error:
         raise FewShotError(f"Cannot load the encoder {name}. {error}") from error
     except Exception as error:  # The libraries raise many types for a bad name, a bad file or no network.

@@ -14,19 +14,20 @@ from fewshot_gp.data import prompts
 from fewshot_gp.data.encoding import CachedEncoder
 from fewshot_gp.data.own_images import require_two_classes
 from fewshot_gp.data.screening import Screen
-from fewshot_gp.encoders.frozen import FrozenEncoder
-from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.encoders.settings import EncodingSettings, Precision, require_precision, settle
 from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.files import default_cache_dir
 from fewshot_gp.images import ImageFormat, UnreadableImage
 from fewshot_gp.inference.answers import Answer, answers
-from fewshot_gp.inference.embedding import Reader, Source, as_items, encode
+from fewshot_gp.inference.embedding import Batch, Item, Reader, Source, as_items, encode
 from fewshot_gp.inference.ensemble_fit import fit_ensemble
+from fewshot_gp.inference.feature_stream import FeatureStream
 from fewshot_gp.inference.heads import FittedHead, Head, SupportHead
 from fewshot_gp.inference.labelled import LabelledImages, NewImage, Place, Rows
+from fewshot_gp.inference.networks import Networks
 from fewshot_gp.predictors.episodic import EpisodicPredictor
 from fewshot_gp.predictors.gp_ensemble import GPEnsemblePredictor
-from fewshot_gp.saved import EncoderRecord, ImageRecord, SavedModel
+from fewshot_gp.saved import ImageRecord, SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,10 @@ class ImageClassifier:
         templates: Its prompts, with `{}` for the class name.
         device: By default a CUDA GPU if there is one.
         batch_size: Images that go through an encoder at once.
-        cache_dir: The cache of the labelled images' features, which the train command shares.
+        cache_dir: The cache of the images' features, which the commands share.
         skip_unreadable: Leave out labelled images that cannot be read, instead of stopping.
+        precision: Of the encoders. By default the fastest that the device has, or a loaded model's own.
+        reduce_jpegs: Whether large JPEGs are decoded at a reduced size. By default yes, or as for a loaded model.
     """
 
     def __init__(
@@ -56,7 +59,11 @@ class ImageClassifier:
         batch_size: int = 16,
         cache_dir: Place | None = None,
         skip_unreadable: bool = False,
+        precision: Precision | None = None,
+        reduce_jpegs: bool | None = None,
     ) -> None:
+        require_precision(precision)
+        self.precision, self.reduce_jpegs = precision, reduce_jpegs
         self.encoders = [encoders] if isinstance(encoders, str) else list(encoders)
         prompts.require_templates(templates, "templates")
         if batch_size < 1:
@@ -65,15 +72,18 @@ class ImageClassifier:
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
         switch = "skip_unreadable=True, or --skip_unreadable for the predict command"
         self._screen = Screen(self.cache_dir, torch.get_num_threads(), skip_unreadable, switch)
-        self._networks: list[FrozenEncoder] = []
+        self._networks: Networks | None = None
         self._model: SavedModel | None = None
         self._head: Head | None = None
 
     @classmethod
-    def load(cls, folder: Place, encoders: str | Sequence[str] | None = None, **options: Any) -> Self:
+    def load(
+        cls, folder: Place, encoders: str | Sequence[str] | None = None, *, lazy: bool = False, **options: Any
+    ) -> Self:
         """From `save`'s folder, a run's folder or its `model/`. `encoders` say where the model's own now lie.
 
         An episodic model has no classes until `fit` gives it a support set. `options` are the constructor's.
+        With `lazy`, the encoders are loaded and checked only once an image is met that the cache lacks.
         """
         folder = Path(folder).expanduser()
         folder = folder / "model" if (folder / "model/model.json").is_file() else folder
@@ -86,8 +96,13 @@ class ImageClassifier:
         if loaded.encoders and not model.encoders:
             raise FewShotError(f"The model in {folder} holds its whole network, and takes no encoders.")
         loaded.encoders = loaded.encoders or [encoder.name for encoder in model.encoders]
-        model.require_encoders(records := loaded._load_encoders(", as --encoders, or encoders= in Python"))
-        model.encoders, loaded.templates = records, model.templates or loaded.templates
+        networks = loaded._networks = Networks(
+            loaded.encoders, loaded.cache_dir, model.encoders, model.require_encoders
+        )
+        if not lazy or loaded.encoders != [encoder.name for encoder in model.encoders]:
+            for encoder in networks.load():
+                encoder.network.to(loaded.device)
+        model.encoders, loaded.templates = networks.records, model.templates or loaded.templates
         loaded._head = None if loaded.is_episodic else FittedHead(model)
         return loaded
 
@@ -131,10 +146,12 @@ class ImageClassifier:
         examples: int = 3,
         coverage: float | None = None,
         abstain_rate: float | None = None,
+        cache: bool = True,
     ) -> Iterator[Answer]:
         """An answer for each file, image under a folder, or PIL image, in their order and in flat memory.
 
-        `top` and `examples` say how many classes and labelled images each names. The others default to the model's.
+        `top` and `examples` say how many classes and labelled images each names. `coverage` and `abstain_rate` default
+        to the model's. With `cache`, the features of files are looked for in the cache, and kept there.
         """
         head = self._fitted()
         assert self._model is not None
@@ -146,7 +163,7 @@ class ImageClassifier:
             log.warning("No labelled image could be held out for this task, so the answers are marked as uncalibrated.")
         else:
             head.held_out.warn_unless_it_supports(policy.coverage)
-        return self._answers(images, head, policy, top, examples)
+        return self._answers(self._encoded(as_items(images), cache), head, policy, top, examples)
 
     def save(self, folder: Place, overwrite: bool = False) -> None:
         """In the format of a run's `model/`."""
@@ -157,9 +174,9 @@ class ImageClassifier:
         self._model.save(Path(folder).expanduser(), overwrite)
 
     def _answers(
-        self, images: Source | Iterable[Source], head: Head, policy: Policy, top: int, examples: int
+        self, batches: Iterator[Batch], head: Head, policy: Policy, top: int, examples: int
     ) -> Iterator[Answer]:
-        for batch in encode(as_items(images), self._readers(), self.device, self.batch_size):
+        for batch in batches:
             paths = [str(item) if isinstance(item, Path) else None for item in batch.items]
             read = [path for path, error in zip(paths, batch.errors, strict=True) if error is None]
             found = answers(read, head.judge(batch.encoded), head, policy, top, examples) if read else iter(())
@@ -180,17 +197,16 @@ class ImageClassifier:
             )
         return self._model.predictor
 
-    def _load_encoders(self, remedy: str = ", or choose other encoders") -> list[EncoderRecord]:
-        self._networks = self._networks or [load_encoder(x, self.cache_dir, remedy=remedy) for x in self.encoders]
-        for encoder in self._networks:
-            encoder.network.to(self.device)
-        return [EncoderRecord(name, x.weights_digest) for name, x in zip(self.encoders, self._networks, strict=True)]
+    def _encoding(self, fitted: SavedModel | None) -> EncodingSettings:
+        return settle(self.device, self.precision, self.reduce_jpegs, fitted and fitted.encoding)
 
-    def _readers(self) -> list[Reader]:
+    def _encoded(self, items: Iterable[Item], cache: bool) -> Iterator[Batch]:
         inputs = getattr(self._model and self._model.predictor, "inputs", None)
-        return (
-            [Reader.of_pixels(inputs)] if isinstance(inputs, ImageFormat) else [*map(Reader.of_encoder, self._networks)]
-        )
+        if isinstance(inputs, ImageFormat):
+            return encode(items, [Reader.of_pixels(inputs)], self.device, self.batch_size)
+        assert self._networks is not None
+        settings = self._encoding(self._model)
+        return FeatureStream(self._networks, settings, self.device, self.batch_size, cache).batches(items)
 
     def _learn(self, old: Rows, images: LabelledImages, sentences: Place | None) -> Self:
         """Nothing changes unless all of it succeeds."""
@@ -215,7 +231,7 @@ class ImageClassifier:
         assert self._model is not None
         assert isinstance(self._model.predictor, EpisodicPredictor)
         parts = []
-        for batch in encode((image.path for image in new), self._readers(), self.device, self.batch_size):
+        for batch in self._encoded((image.path for image in new), cache=True):
             for item, error in zip(batch.items, batch.errors, strict=True):
                 if error is not None:  # It changed after it was screened.
                     raise UnreadableImage(item, error)
@@ -225,12 +241,15 @@ class ImageClassifier:
     def _fit_ensemble(self, old: Rows, new: list[NewImage], sentences: Place | None) -> SavedModel:
         if not self.encoders:
             raise FewShotError("Give at least one encoder, such as hf:facebook/dinov2-small.")
-        records = self._load_encoders()
-        options = self.cache_dir, self.device, self.batch_size, torch.get_num_threads()
-        encoders = [CachedEncoder(name, x, *options) for name, x in zip(self.encoders, self._networks, strict=True)]
         before = self._model if old.classes else None
+        networks = self._networks or Networks(self.encoders, self.cache_dir)
+        options = self.cache_dir, self.device, self.batch_size, torch.get_num_threads(), self._encoding(before)
+        pairs = zip(networks.names, networks.load(text=True), strict=True)
+        encoders = [CachedEncoder(name, network, *options) for name, network in pairs]
+        self._networks = networks
         model = fit_ensemble(before, old, new, encoders, self.templates, sentences)
-        return replace(model, encoders=records, policy=Policy() if self._model is None else self._model.policy)
+        policy = Policy() if self._model is None else self._model.policy
+        return replace(model, encoders=networks.records, policy=policy)
 
 
 def _device(name: str | None) -> torch.device:

@@ -39,6 +39,7 @@ def predict(options: Namespace) -> None:
 
     model = _ready_model(options)
     asked = {key: getattr(options, key) for key in ("top", "examples", "coverage", "abstain_rate")}
+    asked["cache"] = not getattr(options, "no_cache", False)
     counts: Counter[str] = Counter()
     on_screen = out is None and sys.stdout.isatty() and not options.sort
     answers = _counted(
@@ -72,8 +73,9 @@ def _format_of(out: Path) -> str:
 
 def _ready_model(options: Namespace) -> ImageClassifier:
     settings = {key: getattr(options, key) for key in ("device", "batch_size", "cache_dir", "skip_unreadable")}
+    settings["precision"] = getattr(options, "precision", None)
     names = [name.strip() for word in options.encoders or () for name in word.strip("[]").split(",")]
-    model = ImageClassifier.load(options.model, names, **settings)
+    model = ImageClassifier.load(options.model, names, lazy=True, **settings)
     if model.is_episodic and options.support is None:
         raise FewShotError("An episodic model takes its classes from --support: class folders, or a CSV file.")
     if options.support is not None and not model.is_episodic:

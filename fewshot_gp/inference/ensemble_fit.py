@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fewshot_gp.data import prompts
-from fewshot_gp.data.encoding import CachedEncoder, digest_files
+from fewshot_gp.data.encoding import CachedEncoder, digest_files, encode_images
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.inference.labelled import NewImage, Place, Rows
@@ -45,7 +45,7 @@ def fit_ensemble(
 
     paths = [image.path for image in new]
     digests = digest_files(paths, encoders[0].workers)
-    rows = old.extended(new, [encoder.images(paths, digests) for encoder in encoders])
+    rows = old.extended(new, encode_images(encoders, paths, digests))
     text = torch.stack([embeddings[name] for name in rows.classes]) if embeddings else None
     train = Examples(Features.with_prior(rows.encoded, prior, text), torch.tensor(rows.labels), len(rows.classes))
     size = ProblemSize.of(train, None)
@@ -59,4 +59,5 @@ def fit_ensemble(
         text_embeddings=text,
         images=[rows.images[row] for row in train.distinct_rows()],
         templates=None if by_sentences or prior is None else templates,
+        encoding=encoders[0].settings,
     )

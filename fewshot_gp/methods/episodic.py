@@ -21,7 +21,7 @@ from fewshot_gp.data.base import FewShotData
 from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, Minibatch, TrainingBatch
 from fewshot_gp.data.outliers import UNKNOWN
 from fewshot_gp.encoders.backbones import Head, InputFormat, build_backbone, frozen_encoder, is_pretrained, is_timm
-from fewshot_gp.errors import listing, require_at_least, require_positive
+from fewshot_gp.errors import FewShotError, listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.evaluation.metrics import checked
 from fewshot_gp.images import ImageFormat
@@ -91,11 +91,16 @@ class EpisodicMethod(Method, Generic[P]):
         inputs = None if saved is None else cast(P, saved.predictor).inputs
         if self.encoder is not None:
             data.use_encoder(self.encoder)
+        elif data.precision or data.reduce_jpegs:
+            raise FewShotError(
+                f"data.precision and data.reduce_jpegs are for frozen encoders, and {self.backbone} is trained. "
+                "Remove them. Its own precision is trainer.precision."
+            )
         else:
             assert inputs is None or isinstance(inputs, ImageFormat)
             data.use_pixels(self.augmentation(data.dataset.image_format.ink), inputs)
         if saved is not None:
-            data.stages = ("val", "test")
+            data.stages, data.fitted_encoding = ("val", "test"), saved.encoding
 
     def fetch(self) -> None:
         if is_pretrained(self.backbone):
@@ -220,7 +225,8 @@ class EpisodicMethod(Method, Generic[P]):
         self.tested.held_out = HeldOut.of(probabilities, labels, variance if self.tested.has_variance else None)
         sample, sample_labels = self.data.validation_sample(*_KEPT_VALIDATION)
         validation = features[sample].bfloat16(), sample_labels
-        return SavedModel(self.name, self.tested, encoders=list(self.data.stores.encoders), validation=validation)
+        encoders, encoding = list(self.data.stores.encoders), self.data.encoding
+        return SavedModel(self.name, self.tested, encoders=encoders, validation=validation, encoding=encoding)
 
     def adopt(self, model: SavedModel) -> None:
         self.predictor, self.average = cast(P, model.predictor), None

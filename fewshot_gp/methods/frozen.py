@@ -128,6 +128,7 @@ class FrozenFeatureMethod(Method):
             *(self.name, predictor, source.classes, source.encoders, source.prior_encoder, source.text_embeddings),
             images=self.data.training_images(),
             templates=source.templates,
+            encoding=self.data.encoding,
         )
 
     def adopt(self, model: SavedModel) -> None:

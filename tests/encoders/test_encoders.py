@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import open_clip
 import pytest
 import timm
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError
 from tests import fakes
 from tests.hub import require_hub
@@ -41,6 +43,30 @@ def test_clip_is_frozen_and_matches_images_with_text(clip_name):
     assert not encoder.network.training
     texts = encoder.text_features([f"a centered satellite photo of {colour}." for colour in fakes.COLOURS])
     assert torch.cosine_similarity(features(encoder)[:, None], texts, dim=-1).argmax(-1).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("quick_gelu", [False, True])
+@pytest.mark.parametrize("pooling", ["tok", "avg"])
+@pytest.mark.parametrize("text", [False, True])
+def test_shortcuts_give_open_clip_s_own_features(quick_gelu, pooling, text, clip_copy):
+    config = json.loads((clip_copy / "open_clip_config.json").read_text())
+    config["model_cfg"]["quick_gelu"], config["model_cfg"]["vision_cfg"]["pool_type"] = quick_gelu, pooling
+    (clip_copy / "open_clip_config.json").write_text(json.dumps(config))
+    plain, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{clip_copy}")
+    pixels = torch.stack([preprocess(fakes.swatch(colour, 0)) for colour in fakes.COLOURS])
+    assert_close(
+        features(load_encoder(f"open_clip:local-dir:{clip_copy}", text=text)), plain.eval().encode_image(pixels)
+    )
+
+
+def test_the_image_tower_alone_passes_for_the_whole_model(clip_name):
+    whole, part = load_encoder(clip_name), load_encoder(clip_name, text=False)
+    assert (part.weights_digest, part.fingerprint, part.text_features) == (
+        whole.weights_digest,
+        whole.fingerprint,
+        None,
+    )
+    assert part.network.state_dict().keys() == whole.network.visual.state_dict().keys()
 
 
 def test_the_fingerprint_ignores_where_the_model_lies(clip_name, clip_copy):
@@ -116,9 +142,13 @@ def test_real_dinov2():
 
 
 @pytest.mark.hub
-def test_real_clip_names_colours():
-    require_hub("timm/resnet50_clip.openai", "open_clip_config.json")
-    encoder = load_encoder("open_clip:RN50-quickgelu:openai")
+def test_real_clip_names_colours_by_either_loader_and_in_half_precision():
+    require_hub("timm/resnet50_clip.openai", "open_clip_model.safetensors")
+    encoder, tower = (load_encoder("clip_rn50", text=text) for text in (True, False))
     texts = encoder.text_features([f"a plain {colour} image." for colour in fakes.COLOURS])
-    right = torch.cosine_similarity(features(encoder)[:, None], texts, dim=-1).argmax(-1) == torch.arange(4)
-    assert right.sum() >= 3
+    exact = features(encoder)
+    assert (torch.cosine_similarity(exact[:, None], texts, dim=-1).argmax(-1) == torch.arange(4)).sum() >= 3
+    assert tower.fingerprint == encoder.fingerprint
+    assert_close(features(tower), exact)
+    with EncodingSettings("bfloat16").autocast(torch.device("cpu")):
+        assert torch.cosine_similarity(features(tower).float(), exact).min() > 0.99

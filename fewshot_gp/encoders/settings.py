@@ -1,0 +1,69 @@
+"""The two choices that trade the last digits of an image's features for speed."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+
+from fewshot_gp.errors import choose
+
+Precision = Literal["float32", "bfloat16", "float16"]
+
+PRECISION_VARIABLE = "FEWSHOT_GP_PRECISION"
+_DTYPES = {name: getattr(torch, name) for name in get_args(Precision)}
+
+
+@dataclass(frozen=True)
+class EncodingSettings:
+    """How images become features. The defaults are exact, and hold for a saved model that names none.
+
+    Attributes:
+        precision: Of the image network's matrix products. Features are kept in float32, and prompts encoded in it.
+        reduce_jpegs: Whether a JPEG far larger than the networks' input is decoded at 1/2, 1/4 or 1/8 of its size.
+    """
+
+    precision: str = "float32"
+    reduce_jpegs: bool = False
+
+    def __post_init__(self) -> None:
+        require_precision(self.precision)
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        if self.precision == "float32":
+            return torch.autocast(device.type, enabled=False)
+        return torch.autocast(device.type, _DTYPES[self.precision])
+
+
+def require_precision(precision: str | None, source: str = "precision") -> None:
+    if precision is not None:
+        choose(source, precision, _DTYPES)
+
+
+def settle(
+    device: torch.device, precision: str | None, reduce_jpegs: bool | None, fitted: EncodingSettings | None = None
+) -> EncodingSettings:
+    """Fill in what the user left open: as the model was `fitted`, or without one, for speed on `device`.
+
+    A model's half precision gives way to float32 on hardware that would only emulate it.
+    """
+    if precision is None and fitted is None:
+        precision = os.environ.get(PRECISION_VARIABLE) or native_precisions(device)[0]
+        require_precision(precision, PRECISION_VARIABLE)
+    elif precision is None and fitted is not None:
+        native = fitted.precision in (*native_precisions(device), os.environ.get(PRECISION_VARIABLE))
+        precision = fitted.precision if native else "float32"
+    if reduce_jpegs is None:
+        reduce_jpegs = fitted is None or fitted.reduce_jpegs
+    return EncodingSettings(str(precision), reduce_jpegs)
+
+
+def native_precisions(device: torch.device) -> list[str]:
+    """Those that the hardware has instructions for, the preferred one first."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return ["float16"] * (major >= 7) + ["bfloat16"] * (major >= 8) + ["float32"]
+    # Every CPU with AMX has these instructions too. torch reaches both through oneDNN.
+    has_bfloat16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return ["bfloat16"] * has_bfloat16 + ["float32"]
