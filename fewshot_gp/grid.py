@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 
 from fewshot_gp.errors import FewShotError
+from fewshot_gp.grids import stages
 from fewshot_gp.grids.tasks import read_grid, read_plan, write_plan
+from fewshot_gp.runs.console import command
 from fewshot_gp.runs.launch import launch
 from fewshot_gp.startup import heavy_imports
 
@@ -40,9 +42,9 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _whole_grid(options: argparse.Namespace, extra: list[str]) -> None:
-    with heavy_imports():
-        from fewshot_gp.grids import stages
-        from fewshot_gp.runs.console import command
+    if options.dry_run or options.plan:
+        with heavy_imports():
+            import fewshot_gp.runs.cli  # noqa: F401
 
     with command():
         if options.report_only:
@@ -50,15 +52,14 @@ def _whole_grid(options: argparse.Namespace, extra: list[str]) -> None:
             return
         out = (options.out or Path("runs", options.grid.stem)).expanduser()
         tasks = read_grid(options.grid.expanduser(), out, extra)
-        unfinished, sources = stages.check(tasks)
         if options.dry_run:
-            print(stages.listed(tasks, unfinished))
+            print(stages.listed(tasks, stages.ready(tasks, "none")))
             return
-        stages.prepare([] if options.prepare == "none" else sources, fill_cache=options.prepare == "cache")
         if options.plan:
+            unfinished = stages.ready(tasks, options.prepare)
             print(f"plan: {write_plan(tasks, out)}\n{stages.to_run(unfinished)}")
             return
-        failed = stages.run_here([tasks[number] for number in unfinished], options.jobs)
+        failed = stages.ready_and_run(tasks, options.prepare, options.jobs)
         if len(failed) < len(tasks):
             print(stages.report(tasks, out))
         stages.require_success(failed)

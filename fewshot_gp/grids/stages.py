@@ -1,23 +1,17 @@
-"""What is done with a grid's tasks: checking, preparing, running here, and reporting."""
+"""What is done with a grid's tasks: checking, preparing, running here, and reporting.
+
+Each stage imports what it needs, since a local grid leaves all that needs torch to its workers.
+"""
 
 import logging
-import os
 import shlex
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import groupby
 from pathlib import Path
 
-import torch
-
-from fewshot_gp.comparison.report import write_report
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.files import value_digest
 from fewshot_gp.grids.tasks import Task
-from fewshot_gp.progress import progress
-from fewshot_gp.runs import lifecycle
-from fewshot_gp.runs.cli import FewShotCLI
+from fewshot_gp.grids.workers import Worker, log_file, run_tasks
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +24,9 @@ _SOURCES = (
 
 def check(tasks: list[Task]) -> tuple[list[int], list[Task]]:
     """Refuse a task that could not start. Returns the unfinished ones' numbers, and one task for each set of inputs."""
+    from fewshot_gp.progress import progress
+    from fewshot_gp.runs.cli import FewShotCLI
+
     unfinished, sources, accepted = [], dict[str, Task](), set()
     for number, task in enumerate(progress("Checking", "task", tasks)):
         if tuple(task.keys) in accepted and not Path(task.folder).exists():  # Only its seed is new.
@@ -64,51 +61,39 @@ def to_run(numbers: list[int]) -> str:
 
 
 def prepare(tasks: list[Task], fill_cache: bool) -> None:
+    from fewshot_gp.runs import lifecycle
+    from fewshot_gp.runs.cli import FewShotCLI
+
     for task in tasks:
         log.info(f"Preparing {task.folder}")
         (lifecycle.prepare if fill_cache else lifecycle.fetch)(FewShotCLI(task.args))
 
 
+def ready(tasks: list[Task], how: str) -> list[int]:
+    """Check the tasks, and prepare them as `how` says: download, cache or none. Returns the unfinished numbers."""
+    unfinished, sources = check(tasks)
+    prepare([] if how == "none" else sources, fill_cache=how == "cache")
+    return unfinished
+
+
 def run_here(tasks: list[Task], jobs: int) -> list[Task]:
-    """Each in a process of its own, `jobs` at a time, on a share of the cores and GPUs. Returns those that failed."""
-    slots, running, stopping = list(range(jobs)), set[subprocess.Popen[bytes]](), False
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+    """In `jobs` processes, each on a share of the cores and GPUs. Returns the tasks that failed."""
+    return run_tasks(tasks, [Worker(slot, jobs) for slot in range(jobs)])
 
-    def run(task: Task) -> int:
-        slot, environment = slots.pop(), dict(os.environ)
-        if jobs > 1:
-            environment.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // jobs)))
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[slot % len(gpus) :: jobs])
-        _log_file(task).parent.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "fewshot_gp.train", *task.args]
-        with _log_file(task).open("ab") as output:
-            running.add(process := subprocess.Popen(command, stdout=output, stderr=output, env=environment))
-        if stopping:
-            process.terminate()
-        process.wait()
-        running.remove(process)
-        slots.append(slot)
-        return process.returncode
 
-    failed = []
-    with ThreadPoolExecutor(jobs) as pool:
-        try:
-            futures = {pool.submit(run, task): task for task in tasks}
-            for done, future in enumerate(as_completed(futures), 1):
-                task, status = futures[future], future.result()
-                failed += [task] * bool(status)
-                outcome = f"failed with status {status}; see {_log_file(task)}" if status else "finished"
-                log.info(f"{done}/{len(tasks)}: {task.folder} {outcome}")
-        finally:  # On a signal, each task saves before this process ends.
-            stopping = True
-            pool.shutdown(wait=False, cancel_futures=True)
-            for process in list(running):
-                process.terminate()
-    return failed
+def ready_and_run(tasks: list[Task], how: str, jobs: int) -> list[Task]:
+    """`ready`, and then `run_here`. With one job, a single process does both."""
+    with Worker() as first:
+        unfinished = [tasks[number] for number in first.ready(tasks, how)]
+        if jobs == 1:
+            return run_tasks(unfinished, [first])
+    return run_here(unfinished, jobs)
 
 
 def report(tasks: list[Task], out: Path) -> str:
     """A task that failed, or never started, is listed in it."""
+    from fewshot_gp.comparison.report import write_report
+
     tables = write_report([Path(task.folder) for task in tasks], out / "report")
     log.info(f"Markdown, CSV, LaTeX and figures are in {out / 'report'}.")
     return tables
@@ -117,10 +102,6 @@ def report(tasks: list[Task], out: Path) -> str:
 def require_success(failed: list[Task]) -> None:
     if failed:
         raise FewShotError(
-            f"{len(failed):,} of the tasks failed. See {listing([_log_file(task) for task in failed], 3)}. "
+            f"{len(failed):,} of the tasks failed. See {listing([log_file(task) for task in failed], 3)}. "
             "The same command carries on, and leaves finished tasks alone."
         )
-
-
-def _log_file(task: Task) -> Path:
-    return Path(f"{task.folder}.log")

@@ -11,8 +11,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fewshot_gp.errors import FewShotError, explain
-from fewshot_gp.progress import without_messages
-from fewshot_gp.ranks import SharedError
 from fewshot_gp.runs.stopping import Stopped, on_signals, stop_now
 
 _log = logging.getLogger("fewshot_gp")
@@ -67,6 +65,9 @@ def collect_warnings() -> Iterator[Warnings]:
 @contextmanager
 def muted(mute: bool) -> Iterator[None]:
     """For a process that would only repeat the first one's messages. It still prints an error of its own."""
+    from fewshot_gp.progress import without_messages  # These need torch, and a grid's own process goes without.
+    from fewshot_gp.ranks import SharedError
+
     if not mute:
         yield
         return
@@ -97,7 +98,7 @@ def command(stopped: str = "Stopped before the end. Run the same command to carr
         print(f"Error: {explain(error)}", file=sys.stderr)
         raise SystemExit(1) from error
     except Stopped as error:
-        print(stopped, file=sys.stderr)
+        print(stopped, file=sys.stderr, end="\n" * bool(stopped))
         raise SystemExit(128 + error.number) from error
     finally:
         _log.propagate = True

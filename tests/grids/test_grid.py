@@ -1,16 +1,25 @@
+import json
+import os
 import random
+import re
 import shlex
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 import yaml
+from pytorch_lightning import Callback
 
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.grid import main
 from fewshot_gp.grids.stages import to_run
 from fewshot_gp.grids.tasks import read_grid
 from fewshot_gp.runs.cli import FewShotCLI
-from tests.commands import ensemble, metrics, snapshot
+from tests.commands import QUICK, ensemble, metrics, snapshot, wait_until
 
 SHIPPED = sorted(Path(__file__).parents[2].glob("[bs]*/grids/*.yaml"))
 
@@ -120,3 +129,58 @@ def test_downloading_alone_encodes_nothing(train, refused, clip_name):
         assert "at hand" in train(*args, "--download_only", "true").out
         assert "is not in" in refused(*args, "--download_only", "true", "--data.root", "nowhere")
     assert not list(Path().iterdir())
+
+
+class Spy(Callback):
+    """Writes down what a task meets in its process, and then does as told."""
+
+    def __init__(self, then: str = ""):
+        self.then = then
+
+    def on_test_start(self, trainer, module):
+        (encoder,) = module.data.cached_encoders(module.data.source.encoder_names, torch.device("cpu"), 1)
+        vars(encoder.encoder)["uses"] = uses = vars(encoder.encoder).get("uses", 0) + 1
+        with Path("seen.jsonl").open("a") as file:
+            print(json.dumps([os.getpid(), uses, torch.are_deterministic_algorithms_enabled()]), file=file)
+        if self.then == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.then == "raise":
+            raise ZeroDivisionError
+
+
+@pytest.fixture
+def importable_tests(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+
+@pytest.mark.usefixtures("importable_tests")
+def test_tasks_share_a_process_and_its_encoders_until_one_brings_it_down(data_root, clip_name, capsys):
+    def spy(then=""):
+        return {"trainer.callbacks": [{"class_path": f"{__name__}.Spy", "init_args": {"then": then}}]}
+
+    overrides = {"a": spy() | {"trainer.deterministic": True}, "b": spy(), "c": spy("die"), "d": spy("raise")}
+    keys = {"data.encoders": [clip_name], "data.root": str(data_root), "data.cache_dir": "cache", "report": False}
+    grid = {"configs": "gp_eurosat.yaml", "set": keys | {"data.shots": 2}, "overrides": overrides}
+    Path("grid.yaml").write_text(yaml.safe_dump(grid))
+    with pytest.raises(SystemExit, match="1"):
+        main(["grid.yaml"])
+    processes, uses, deterministic = zip(*map(json.loads, Path("seen.jsonl").read_text().splitlines()), strict=True)
+    assert [process == processes[0] for process in processes] == [True, True, True, False]
+    assert (uses, deterministic) == ((1, 2, 3, 1), (True, False, False, False))
+    assert re.findall(r"/(\w)/seed0 failed with status (-?\d)", capsys.readouterr().err) == [("c", "-9"), ("d", "1")]
+    logs = [Path(f"runs/grid/gp_eurosat/{name}/seed0.log").read_text() for name in "abcd"]
+    assert ([log.count("  accuracy") for log in logs], "ZeroDivisionError" in logs[3]) == ([1, 1, 0, 0], True)
+    assert not any(map(psutil.pid_exists, processes))
+
+
+def test_a_signal_saves_the_task_under_way_and_starts_no_other(data_root):
+    Path("grid.yaml").write_text("configs: cdkt_cub.yaml\nseeds: [0, 1]")
+    keys = [*QUICK, "--data.root", data_root, "--data.cache_dir", "cache", "--checkpoint_steps", 2]
+    command = [sys.executable, "-X", "importtime", "-m", "fewshot_gp.grid", "grid.yaml", *map(str, keys)]
+    with Path("printed").open("w") as printed, subprocess.Popen(command, stderr=printed) as grid:
+        wait_until(lambda: Path("runs/grid/cdkt_cub/seed0/checkpoints/last.ckpt").exists() or grid.poll() is not None)
+        (worker,) = psutil.Process(grid.pid).children()
+        grid.terminate()
+    assert (grid.returncode, worker.is_running(), Path("runs/grid/cdkt_cub/seed1.log").exists()) == (143, False, False)
+    assert "Saved step" in Path("runs/grid/cdkt_cub/seed0.log").read_text()
+    assert "torch" not in Path("printed").read_text()
