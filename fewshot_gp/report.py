@@ -13,9 +13,14 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("runs", nargs="+", type=Path, help="Run folders, or folders that hold them at any depth.")
     parser.add_argument("--out", type=Path, default=Path("report"), help="Where files go. By default, report/.")
     parser.add_argument("--metrics", nargs="+", default=METRICS, help=f"The columns. By default: {' '.join(METRICS)}.")
+    table = parser.add_argument_group("the table of methods by shots").add_argument
+    table("--table_metric", default="accuracy", metavar="METRIC", help="What it shows. By default, accuracy.")
+    table("--against", metavar="METHOD", help="Add each row's paired difference from this one, with its interval.")
+    table("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="Print a method otherwise.")
     options = parser.parse_args(args)
+    runs, out = [path.expanduser() for path in options.runs], options.out.expanduser()
     try:
-        print(write_report([path.expanduser() for path in options.runs], options.out.expanduser(), options.metrics))
+        print(write_report(runs, out, options.metrics, options.table_metric, options.against, dict(options.rename)))
     except (FewShotError, OSError) as error:
         print(f"Error: {explain(error)}", file=sys.stderr)
         raise SystemExit(1) from error

@@ -3,14 +3,15 @@
 import logging
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from fewshot_gp.comparison.by_shots import by_shots
 from fewshot_gp.comparison.experiments import Experiment, gather
 from fewshot_gp.comparison.published import compare
-from fewshot_gp.comparison.tables import Cell, Table, Value
+from fewshot_gp.comparison.tables import Cell, Table, Value, latex_of
 from fewshot_gp.errors import FewShotError, listing, suggestion
 from fewshot_gp.evaluation import plots
 from fewshot_gp.files import atomic, read_text, write_text
@@ -20,27 +21,40 @@ log = logging.getLogger(__name__)
 METRICS = ("accuracy", "ece", "ece_raw", "nll", "brier", "set_coverage", "set_size", "fit_seconds")
 _OUTLIER_METRICS = ("auroc_variance", "fpr95_variance", "auroc_confidence", "fpr95_confidence", "abstained", "accuracy")
 _LEAD = ["data", "shots", "method"]
-_TABLES = ("results", "outliers", "published", "unlike_published", "left_out")
+_TABLES = ("by_shots", "paired", "results", "outliers", "published", "unlike_published", "left_out")
 _FIGURES = ("accuracy_by_shots", "reliability")
-_FILES = ("results.md", "results.tex", *(f"{x}.csv" for x in _TABLES), *(f"{x}.png" for x in _FIGURES))
+_FILES = ("results.md", "results.tex", "by_shots.tex", *(f"{x}.csv" for x in _TABLES), *(f"{x}.png" for x in _FIGURES))
 _MARK = "<!-- Written by fewshot_gp.report, which replaces it and the files beside it. -->\n"
 _MOST_DIAGRAMS = 60
 
 
-def write_report(paths: Sequence[Path], out: Path, metrics: Sequence[str] = METRICS) -> str:
-    """Write the tables and figures into `out`, in place of an earlier report's. Returns the tables as Markdown."""
+def write_report(
+    paths: Sequence[Path],
+    out: Path,
+    metrics: Sequence[str] = METRICS,
+    table_metric: str = "accuracy",
+    against: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> str:
+    """Write the tables and figures into `out`, in place of an earlier report's. Returns the tables as Markdown.
+
+    The last three arguments are for the table of methods by shots: its metric, the row that others are paired with,
+    and new names for rows.
+    """
     experiments, left_out = gather(paths)
     if not experiments:
         raise FewShotError("No run has finished." + "".join(f"\n  {folder}: {why}" for folder, why in left_out))
     known = {key for experiment in experiments for run in experiment.runs.values() for key in run.metrics}
-    if unknown := [metric for metric in metrics if metric not in known]:
+    if unknown := [metric for metric in (*metrics, table_metric) if metric not in known]:
         raise FewShotError(f"No run has the metric {listing(unknown)}.{suggestion(unknown[0], known)}")
     taken = [name for name in _FILES if (out / name).exists()]
     if taken and not ("results.md" in taken and read_text(out / "results.md").startswith(_MARK)):
         raise FewShotError(f"{out} is not a report, and its {listing(taken)} would be lost. Choose another --out.")
 
     absent: list[list[Cell]] = [[str(folder), why] for folder, why in left_out]
+    paper = by_shots(experiments, table_metric, against, names or {})
     tables = [
+        *paper,
         _results(experiments, metrics),
         _outliers(experiments),
         *_published(experiments),
@@ -51,7 +65,8 @@ def write_report(paths: Sequence[Path], out: Path, metrics: Sequence[str] = METR
     write_text(out / "results.md", _MARK + markdown + "".join(f"\n![{name}]({name}.png)\n" for name in figures))
     for name in _FILES[1:]:
         (out / name).unlink(missing_ok=True)
-    write_text(out / "results.tex", "\n".join(table.latex() for table in tables))
+    write_text(out / "results.tex", latex_of(tables))
+    write_text(out / "by_shots.tex", latex_of(paper))
     for table in tables:  # Without the byte-order mark, Excel garbles accents.
         write_text(out / f"{table.name}.csv", table.csv(), "utf-8-sig")
     for name, png in figures.items():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,6 +17,12 @@ _LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{"±": r"$\pm$", "τ": r"$\tau$", "→": r"$\to$"},
 }
+_PAST_PDFLATEX = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ×†…–—‘’“”]")
+_ROWS_A_FLOAT, _FLOATS_AT_ONCE = 36, 12  # What a page holds, and fewer than LaTeX can keep waiting.
+_PREAMBLE = r"""% For \input into a document with \usepackage{booktabs, graphicx}. Without them it is only plainer.
+\providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}
+\providecommand{\resizebox}[3]{#3}
+"""
 
 
 def is_share(metric: str) -> bool:
@@ -30,6 +37,7 @@ class Value(NamedTuple):
     mean: float
     spread: float | None = None
     signed: bool = False
+    bold: bool = False
 
     def __str__(self) -> str:
         scale, digits = (100, 2) if is_share(self.metric) else (1, 1 if self.metric.endswith("_seconds") else 3)
@@ -41,42 +49,72 @@ Cell = str | Value | None
 
 
 class Table(NamedTuple):
-    """`name` is for files. `caption` is our own text, and cells may be anyone's."""
+    """`name` is for files. `caption` is our own text, and cells may be anyone's.
+
+    Attributes:
+        grouped: Whether each run of rows with the same first cell is printed as a table of its own, under that.
+        spread: What each ± is, for its column in a CSV file.
+    """
 
     name: str
     title: str
     caption: str
     columns: list[str]
     rows: list[list[Cell]]
+    grouped: bool = False
+    spread: str = "std"
 
     def markdown(self) -> str:
-        head, *body = self._lines(_markdown)
-        lines = [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body]]
-        return "\n".join([f"## {self.title}", "", self.caption, "", *lines, ""])
+        lines = [f"## {_markdown(one_line(self.title))}", "", self.caption, ""]
+        for title, part in self._groups():
+            head, *body = part._lines(_markdown, "**{}**")
+            lines += [f"### {_markdown(title)}", ""] * self.grouped
+            lines += [*(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body]), ""]
+        return "\n".join(lines)
 
     def latex(self) -> str:
-        head, *body = (" & ".join(row) + r" \\" for row in self._lines(_latex))
-        widths = [max(map(len, column)) for column in zip(*self._lines(str), strict=True)]
-        alignment = "".join(
-            "r" if numeric else "l" if width < _WRAPPED else r"p{0.4\linewidth}"
-            for numeric, width in zip(self._numeric(), widths, strict=True)
-        )
-        lines = [f"\\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-        return "\n".join(
-            [
-                r"\begin{table}\centering",
-                f"\\caption{{{_latex(f'{self.title}. {self.caption}')}}}",
-                *lines,
-                r"\end{table}",
-                "",
-            ]
-        )
+        return latex_of([self])
+
+    def _floats(self) -> list[str]:
+        floats = []
+        for title, part in self._groups():
+            head, *body = (" & ".join(row) + r" \\" for row in part._lines(_latex, r"{{\bfseries\boldmath {}}}"))
+            widths = [max(map(len, column)) for column in zip(*part._lines(str), strict=True)]
+            alignment = "".join(
+                "r" if numeric else "l" if width < _WRAPPED or self.grouped else r"p{0.4\linewidth}"
+                for numeric, width in zip(part._numeric(), widths, strict=True)
+            )
+            caption = _latex(f"{title}. " * self.grouped + f"{one_line(self.title)}. {self.caption}")
+            for start in range(0, len(body), _ROWS_A_FLOAT):
+                lines = [
+                    r"\begin{table}\centering",
+                    f"\\caption{{{caption}{' (Continued.)' * bool(start)}}}\\smallskip",
+                    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+                    f"\\begin{{tabular}}{{{alignment}}}",
+                    *(r"\toprule", head, r"\midrule", *body[start : start + _ROWS_A_FLOAT], r"\bottomrule"),
+                    r"\end{tabular}}",
+                    r"\end{table}",
+                ]
+                floats.append("\n".join(lines) + "\n")
+        return floats
+
+    def _groups(self) -> list[tuple[str, "Table"]]:
+        """Each without its first cell, and without the columns in which it has nothing."""
+        if not self.grouped:
+            return [("", self)]
+        parts = []
+        for title, group in itertools.groupby(self.rows, lambda row: row[0]):
+            rows = list(group)
+            used = [n for n in range(1, len(self.columns)) if any(row[n] for row in rows)]
+            part = self._replace(columns=[self.columns[n] for n in used], rows=[[x[n] for n in used] for x in rows])
+            parts.append((one_line(str(title)), part))
+        return parts
 
     def csv(self) -> str:
         """Numbers are unrounded fractions, and each ± has a column of its own."""
         numeric, writer = self._numeric(), csv.writer(stream := io.StringIO(), lineterminator="\n")
         names = (
-            [name, f"{name}_std"] if is_number else [name]
+            [name, f"{name}_{self.spread}"] if is_number else [name]
             for name, is_number in zip(self.columns, numeric, strict=True)
         )
         writer.writerow(_spreadsheet(name) for pair in names for name in pair)
@@ -93,9 +131,19 @@ class Table(NamedTuple):
     def _numeric(self) -> list[bool]:
         return [any(isinstance(cell, Value) for cell in column) for column in zip(*self.rows, strict=True)]
 
-    def _lines(self, escape: Callable[[str], str]) -> list[list[str]]:
+    def _lines(self, escape: Callable[[str], str], bold: str = "{}") -> list[list[str]]:
+        def text(cell: Cell) -> str:
+            return (bold if isinstance(cell, Value) and cell.bold else "{}").format(escape(one_line(str(cell or ""))))
+
         rows: list[Sequence[Cell]] = [self.columns, *self.rows]
-        return [[escape(one_line(str(cell or ""))) for cell in row] for row in rows]
+        return [[text(cell) for cell in row] for row in rows]
+
+
+def latex_of(tables: Sequence[Table]) -> str:
+    """Floats in booktabs' style, none longer or wider than a page."""
+    floats = [text for table in tables for text in table._floats()]
+    breaks = ("\\clearpage\n" * (n > 0 and n % _FLOATS_AT_ONCE == 0) for n in range(len(floats)))
+    return "\n".join([_PREAMBLE, *(before + text for before, text in zip(breaks, floats, strict=True))])
 
 
 def _markdown(text: str) -> str:
@@ -104,7 +152,9 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+    """pdfLaTeX stops at most characters past Latin-1, so there they show as their code points."""
+    escaped = text.translate(str.maketrans(_LATEX))
+    return _PAST_PDFLATEX.sub(lambda x: rf"\ifdefined\Umathcode {x[0]}\else {{[U+{ord(x[0]):04X}]}}\fi{{}}", escaped)
 
 
 def _spreadsheet(text: str) -> str:

@@ -1,0 +1,43 @@
+"""Methods and networks as papers print them. One that is not listed keeps the name that it has in a config."""
+
+METHOD_NAMES = {
+    "zero_shot": "Zero-shot CLIP",
+    "linear_probe": "Linear probe",
+    "gda": "GDA",
+    "coop": "CoOp",
+    "clip_adapter": "CLIP-Adapter",
+    "tip_adapter": "Tip-Adapter",
+    "tip_adapter_f": "Tip-Adapter-F",
+    "ens_lp": "Ens-LP",
+    "ens_lp_zero_shot": "Ens-LP†",
+    "ens_cafo": "Ens-CaFo",
+    "feature_transfer": "Feature Transfer",
+    "baseline_pp": "Baseline++",
+    "matchingnet": "MatchingNet",
+    "protonet": "ProtoNet",
+    "relationnet": "RelationNet",
+    "maml": "MAML",
+    "bayesian_maml": "Bayesian MAML",
+    "bayesian_maml_chaser": "Bayesian MAML (Chaser)",
+    "abml": "ABML",
+    "dkt": "DKT",
+    "ls_gibbs": "LS (Gibbs)",
+    "ove_pg": "OVE PG GP",
+    "gp_ensemble": "GP ensemble",
+    "cdkt": "CDKT",
+}
+
+_NETWORK_NAMES = {
+    "clip_rn50": "CLIP RN50",
+    "clip_vit_b16": "CLIP ViT-B/16",
+    "dino_rn50": "DINO RN50",
+    "moco_v3": "MoCo v3",
+    "hf:facebook/dinov2-small": "DINOv2-S",
+    "conv4": "Conv4",
+    "conv6": "Conv6",
+    "resnet10": "ResNet-10",
+}
+
+
+def network_name(name: str) -> str:
+    return _NETWORK_NAMES.get(name, name)
