@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
 import os
+import time
+from collections.abc import Callable
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the commands do; torch reads it once.
 
@@ -23,6 +25,14 @@ class Targets:
 
     def finish(self) -> None:
         raise SystemExit(1 if self.missed else 0)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def synthetic(rows: int, classes: int, widths: list[int], seed: int = 0) -> Examples:

@@ -81,6 +81,8 @@ def main() -> None:
         peak, growth, estimate, seconds = alone(fitting, args.rows, args.device, options)
         targets.check(f"{options}: peak GiB, in {seconds:.0f} s", peak, at_most=12)
         targets.check(f"{options}: estimate ({estimate:.1f} GiB) over growth", estimate / growth, at_least=1)
+        if args.device != "cpu" and options["recipe"] == "default":
+            targets.check("the default's seconds, the GPU's start included", seconds, at_most=15)
     targets.finish()
 
 

@@ -9,12 +9,11 @@ GPyTorch gets its fastest exact form: one kernel and one Cholesky factor for all
 import argparse
 import copy
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from common import Targets, synthetic  # isort: skip
+from common import Targets, seconds, synthetic  # isort: skip
 
 import gpytorch
 import torch
@@ -53,14 +52,6 @@ def gpytorch_step(tuner: PaperTuner, train: Examples) -> Callable[[], float]:
         return float(loss.detach())
 
     return step
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def compare_steps(train: Examples, objective: Objective) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from fewshot_gp.progress import progress
 
 log = logging.getLogger(__name__)
 
-_SIDE, _DIGEST, _CHUNK = 16, 32, 1024
+_SIDE, _DIGEST, _CHUNK, _STRIP = 16, 32, 1024, 32
 # The distance between two sketches, over the smaller of their own spreads.
 _NEAR = 0.1
 
@@ -88,9 +88,11 @@ def _look(path: Path) -> Tensor | UnreadableImage:
         image = read_image(path)
     except UnreadableImage as error:
         return UnreadableImage(path, error.reason)  # Without its traceback, which holds the pixels.
-    digest = hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()
-    sketch = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes()
-    return torch.tensor(np.frombuffer(digest + sketch, dtype=np.uint8))
+    digest = hashlib.sha256(str(image.size).encode())
+    for top in range(0, image.height, _STRIP):  # A photograph's pixels in one piece take longer to copy than to hash.
+        digest.update(image.crop((0, top, image.width, min(top + _STRIP, image.height))).tobytes())
+    sketch = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=_SIDE).tobytes()
+    return torch.tensor(np.frombuffer(digest.digest() + sketch, dtype=np.uint8))
 
 
 def near_copies(sketches: Sequence[Tensor], originals: int) -> list[tuple[int, int]]:

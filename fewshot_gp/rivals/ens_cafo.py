@@ -1,7 +1,8 @@
 """Ens-CaFo: Miao et al.'s form of Zhang et al., "Prompt, Generate, then Cache" (2023), for any encoders."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -30,10 +31,14 @@ class Caches(ScorePredictor):
     beta: float = 1.0
 
     def scores(self, features: Features) -> Tensor:
+        return zero_shot_logits(features) + self.alpha * self.votes(features)
+
+    def votes(self, features: Features) -> Tensor:
+        """The sum that `α` multiplies, [M, C]."""
         zero_shot, pairs = zero_shot_logits(features), zip(features.encoded, self.keys, strict=True)
         cached = _standard(torch.stack([cache_logits(x, keys, self.values, self.beta) for x, keys in pairs]))
         weights = (cached * _standard(zero_shot)).sum(-1, keepdim=True).softmax(0)
-        return zero_shot + self.alpha * (weights * cached).sum(0)
+        return (weights * cached).sum(0)
 
 
 @dataclass
@@ -68,3 +73,9 @@ class EnsCaFo(FrozenRival[Caches]):
 
     def variants(self, model: Caches) -> list[Caches]:
         return [model, *(replace(model, alpha=alpha, beta=beta) for beta in self.betas for alpha in self.alphas)]
+
+    def variant_scores(self, variants: Sequence[Caches], features: Features) -> Iterator[Tensor]:
+        features = features.to(variants[0].values.dtype)
+        for beta, group in groupby(variants, lambda variant: variant.beta):
+            votes = replace(variants[0], beta=beta).votes(features)
+            yield from (zero_shot_logits(features) + variant.alpha * votes for variant in group)

@@ -1,7 +1,7 @@
 """What a rival on frozen features gives. `search.Search` trains, tunes and calibrates it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
 
@@ -86,3 +86,7 @@ class FrozenRival(ABC, Generic[M]):
     def variants(self, model: M) -> Sequence[ScorePredictor]:
         """The choices that need no new fit."""
         return [cast(ScorePredictor, model)]
+
+    def variant_scores(self, variants: Sequence[Any], features: Features) -> Iterator[Tensor]:
+        """Each variant's scores of M rows, [M, C]. A rival whose variants have work in common may do it once."""
+        return (variant.predict(features).scores for variant in variants)

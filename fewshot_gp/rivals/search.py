@@ -137,7 +137,11 @@ class Search(Tuner):
             pairs = zip(models, held, strict=True)
             return torch.cat([model.predict(rows.features).scores / model.temperature for model, rows in pairs])
 
-        accuracies = [float((scores(models).argmax(-1) == labels).double().mean()) for models in variants]
+        with torch.no_grad():
+            folds = zip(zip(*variants, strict=True), held, strict=True)
+            by_fold = [self.rival.variant_scores(models, rows.features) for models, rows in folds]
+            guesses = (torch.cat(parts).argmax(-1) for parts in zip(*by_fold, strict=True))
+            accuracies = [float((guess == labels).double().mean()) for guess in guesses]
         if (accuracy := max(accuracies)) > self.best["accuracy"]:
             number = accuracies.index(accuracy)
             temperature = fit_temperature(own := scores(variants[number]), labels)

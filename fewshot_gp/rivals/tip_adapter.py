@@ -1,6 +1,8 @@
 """Tip-Adapter: Zhang et al., "Tip-Adapter: Training-free Adaption of CLIP for Few-shot Classification" (2022)."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor
@@ -58,3 +60,11 @@ class TipAdapter(FrozenRival[Cache]):
 
     def variants(self, model: Cache) -> list[Cache]:
         return [replace(model, alpha=alpha, beta=beta) for beta in self.betas for alpha in self.alphas]
+
+    def variant_scores(self, variants: Sequence[Cache], features: Features) -> Iterator[Tensor]:
+        """The cosines are taken once, and the cache's votes once for each `β`."""
+        features = features.to(variants[0].keys.dtype)
+        gaps, zero_shot = unit(features.encoded[0]) @ variants[0].keys.mT - 1, zero_shot_logits(features)
+        for beta, group in groupby(variants, lambda variant: variant.beta):
+            cached = (beta * gaps).exp_() @ variants[0].values
+            yield from (zero_shot + variant.alpha * cached for variant in group)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fewshot_gp.encoders.registry import load_encoder
-from fewshot_gp.encoders.settings import EncodingSettings
+from fewshot_gp.encoders.settings import EncodingSettings, native_precisions
 from fewshot_gp.errors import FewShotError
 from tests import fakes
 from tests.hub import require_hub
@@ -152,3 +152,16 @@ def test_real_clip_names_colours_by_either_loader_and_in_half_precision():
     assert_close(features(tower), exact)
     with EncodingSettings("bfloat16").autocast(torch.device("cpu")):
         assert torch.cosine_similarity(features(tower).float(), exact).min() > 0.99
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", ["clip_rn50", "clip_vit_b16", "hf:facebook/dinov2-small"])
+def test_real_encoders_keep_their_features_in_cuda_s_own_precision(name):
+    require_hub("facebook/dinov2-small")
+    encoder, cuda = load_encoder(name, text=False), torch.device("cuda")
+    pixels = torch.stack([encoder.preprocess(fakes.picture(label, 0)) for label in range(4)])
+    exact = encoder.image_features(pixels)
+    encoder.network.to(cuda)
+    with EncodingSettings(native_precisions(cuda)[0]).autocast(cuda):
+        assert torch.cosine_similarity(encoder.image_features(pixels.to(cuda)).float().cpu(), exact).min() > 0.999

@@ -81,6 +81,13 @@ def test_cafo_weighs_its_caches_by_their_agreement_with_clip():
     assert_close(found[0], clip + 0.6 * weights @ torch.stack(caches))
 
 
+@pytest.mark.parametrize(("rival", "widths"), [(TipAdapter(), (12,)), (TipAdapterF(), (12,)), (EnsCaFo(), (12, 5))])
+def test_variants_scored_together_are_those_scored_alone(rival, widths):
+    (train, _), (test, _) = with_cosines([2, 3, 1], widths), with_cosines([4] * 3, widths, seed=1)
+    variants = rival.variants(rival.start(Problem(train, None, None), rival.settings()[0]))
+    assert_close(list(rival.variant_scores(variants, test.features)), [x.scores(test.features) for x in variants])
+
+
 def test_ens_lp_averages_probabilities():
     train, _ = with_cosines([3] * 4, (12, 5))
     alone = (train._replace(features=Features((x,))) for x in train.features.encoded)
