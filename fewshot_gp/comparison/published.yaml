@@ -336,3 +336,32 @@
       run: {method: tip_adapter_f, encoders: [clip_rn50], synthetic: false}
       figures:
         imagenet: {1: {accuracy: 61.32}, 2: {accuracy: 61.69}, 4: {accuracy: 62.52}, 8: {accuracy: 64.00}, 16: {accuracy: 65.51}}
+
+- paper: Zhang et al. (2022)
+  # From exp.log in Tip-Adapter's repository: one draw of the shots, and for Tip-Adapter-F the best epoch on the test set.
+  protocol: {data.templates: null, data.sentences: null}
+  rows:
+    - name: Zero-shot CLIP
+      run: {method: zero_shot, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 37.52}, 2: {accuracy: 37.52}, 4: {accuracy: 37.52}, 8: {accuracy: 37.52}, 16: {accuracy: 37.52}}
+        flowers102: {1: {accuracy: 66.02}, 2: {accuracy: 66.02}, 4: {accuracy: 66.02}, 8: {accuracy: 66.02}, 16: {accuracy: 66.02}}
+        caltech101: {1: {accuracy: 85.92}, 2: {accuracy: 85.92}, 4: {accuracy: 85.92}, 8: {accuracy: 85.92}, 16: {accuracy: 85.92}}
+    - name: Tip-Adapter
+      run: {method: tip_adapter, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 54.38}, 2: {accuracy: 61.68}, 4: {accuracy: 65.32}, 8: {accuracy: 67.95}, 16: {accuracy: 70.54}}
+        flowers102: {1: {accuracy: 73.12}, 2: {accuracy: 79.13}, 4: {accuracy: 83.80}, 8: {accuracy: 87.98}, 16: {accuracy: 89.89}}
+        caltech101: {1: {accuracy: 87.18}, 2: {accuracy: 88.44}, 4: {accuracy: 89.39}, 8: {accuracy: 89.83}, 16: {accuracy: 90.18}}
+    - name: Tip-Adapter-F
+      run: {method: tip_adapter_f, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 59.53}, 2: {accuracy: 66.15}, 4: {accuracy: 74.12}, 8: {accuracy: 77.93}, 16: {accuracy: 84.54}}
+        flowers102: {1: {accuracy: 79.98}, 2: {accuracy: 82.30}, 4: {accuracy: 88.83}, 8: {accuracy: 91.51}, 16: {accuracy: 94.80}}
+        caltech101: {1: {accuracy: 89.33}, 2: {accuracy: 89.74}, 4: {accuracy: 90.56}, 8: {accuracy: 91.44}, 16: {accuracy: 92.86}}
+    - name: CLIP-Adapter
+      run: {method: clip_adapter, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 61.40}, 2: {accuracy: 63.90}, 4: {accuracy: 73.38}, 8: {accuracy: 77.93}, 16: {accuracy: 84.43}}
+        flowers102: {1: {accuracy: 73.49}, 2: {accuracy: 81.61}, 4: {accuracy: 87.17}, 8: {accuracy: 91.72}, 16: {accuracy: 93.90}}
+        caltech101: {1: {accuracy: 88.60}, 2: {accuracy: 89.37}, 4: {accuracy: 89.98}, 8: {accuracy: 91.40}, 16: {accuracy: 92.49}}

@@ -111,7 +111,7 @@ def _published(experiments: list[Experiment]) -> list[Table]:
             alike.append([*_lead(experiment), metric, ours, theirs, difference, source])
         if reasons:
             unlike.append([*_lead(experiment), " ".join(reasons)])
-    caption = "Ours is the mean over seeds. On both sides, ± is the standard deviation over 5 batches of episodes."
+    caption = "Ours is the mean over seeds. On both sides, any ± is the standard deviation over 5 batches of episodes."
     return [
         Table(
             "published",

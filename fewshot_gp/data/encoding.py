@@ -96,7 +96,8 @@ class CachedEncoder:
         table = _Table(self, cache, keys, self.encoder.text_features)
         missing = {key: sentence for key, sentence in zip(keys, own, strict=True) if key in table.missing}
         with _EXACT.autocast(self.device):
-            for key in progress(f"Encoding with {self.name}", "prompt", missing):
+            by_length = sorted(missing, key=lambda key: len(missing[key]))  # A batch costs what its longest does.
+            for key in progress(f"Encoding with {self.name}", "prompt", by_length):
                 table.add(key, missing[key])
         embeddings = unit(table.gathered())
         return unit(torch.stack([group.mean(0) for group in embeddings.split([len(group) for group in prompts])]))

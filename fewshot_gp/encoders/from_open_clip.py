@@ -14,7 +14,7 @@ from open_clip.transformer import QuickGELU, VisionTransformer
 from torch import Tensor, nn
 
 from fewshot_gp.encoders.frozen import FrozenEncoder, channels_last
-from fewshot_gp.encoders.shortcuts import class_token_only, quick_gelu_in_place
+from fewshot_gp.encoders.shortcuts import class_token_only, quick_gelu_in_place, text_without_padding
 from fewshot_gp.errors import FewShotError, listing, suggestion
 
 
@@ -86,7 +86,10 @@ def _encoder(model_name: str, network: Any, preprocess: Any) -> FrozenEncoder:
         return tokenizer()(list(sentences))
 
     def text_features(sentences: Sequence[str]) -> Tensor:
-        return network.encode_text(tokenize(sentences).to(next(network.parameters()).device))
+        tokens = tokenize(sentences).to(next(network.parameters()).device)
+        if type(network) is open_clip.CLIP and network.attn_mask is not None and network.text_pool_type == "argmax":
+            return text_without_padding(network, tokens)
+        return network.encode_text(tokens)
 
     settings = {
         "preprocess": open_clip.get_model_preprocess_cfg(network),

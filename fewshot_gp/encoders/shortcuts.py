@@ -1,4 +1,7 @@
-"""Less work for the same features. Neither changes a weight or a printed layer, so fingerprints stay."""
+"""Less work for the same features. None changes a weight or a printed layer, so fingerprints stay."""
+
+import copy
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import silu
@@ -19,3 +22,15 @@ def quick_gelu_in_place(x: Tensor) -> Tensor:
     if x.requires_grad:
         return x * (_QUICK_GELU * x).sigmoid()
     return silu(x.mul_(_QUICK_GELU), inplace=True).div_(_QUICK_GELU)
+
+
+def text_without_padding(clip: Any, tokens: Tensor) -> Tensor:
+    """CLIP's embeddings [N, D] of `tokens` [N, 77], for a causal text tower that reads a sentence's last token.
+
+    That token sees nothing after it, so the padding is cut off: most of a prompt's 77 places.
+    """
+    length = int(tokens.argmax(-1).max()) + 1
+    short = copy.copy(clip)
+    vars(short)["positional_embedding"] = clip.positional_embedding[:length]
+    vars(short)["attn_mask"] = clip.attn_mask[:length, :length]
+    return short.encode_text(tokens[:, :length])

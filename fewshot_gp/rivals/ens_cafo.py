@@ -12,7 +12,7 @@ from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.scores import ScorePredictor
 from fewshot_gp.rivals.frozen import FrozenRival, Problem, zero_shot_logits
-from fewshot_gp.rivals.tip_adapter import ALPHAS, BETAS, cache_logits
+from fewshot_gp.rivals.tip_adapter import ALPHAS, BETAS, cache_logits, usual_epochs
 
 
 def _standard(logits: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class EnsCaFo(FrozenRival[Caches]):
         alphas: The caches' weights to choose from, after training at 0.6.
         betas: Their sharpnesses to choose from, after training at 1.
         lrs: AdamW's learning rates to choose from.
-        epochs: Of batches of 256 images.
+        epochs: Of batches of 256 images. By default 20, or as many more as make 100 steps.
     """
 
     name, needs = "ens_cafo", "scores"
@@ -57,7 +57,7 @@ class EnsCaFo(FrozenRival[Caches]):
     alphas: tuple[float, ...] = ALPHAS
     betas: tuple[float, ...] = BETAS
     lrs: tuple[float, ...] = (1e-3, 1e-4, 1e-2)
-    epochs: int = 20
+    epochs: int | None = None
 
     def settings(self) -> Sequence[float]:
         return self.lrs
@@ -66,7 +66,7 @@ class EnsCaFo(FrozenRival[Caches]):
         return Caches([unit(x) for x in problem.train.features.encoded], problem.train.one_hot())
 
     def count_epochs(self, train: Examples) -> int:
-        return self.epochs
+        return self.epochs or usual_epochs(train)
 
     def optimizer(self, model: Caches, setting: float) -> AdamW:
         return AdamW([keys.requires_grad_() for keys in model.keys], setting, eps=1e-4)

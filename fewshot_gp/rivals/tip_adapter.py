@@ -1,5 +1,6 @@
 """Tip-Adapter: Zhang et al., "Tip-Adapter: Training-free Adaption of CLIP for Few-shot Classification" (2022)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -8,13 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.gp.examples import Features
+from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.predictors.scores import ScorePredictor
 from fewshot_gp.rivals.frozen import FrozenRival, Problem, zero_shot_logits
 
 ALPHAS = (1.0, 0.1, 0.3, 0.6, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 150.0, 500.0)
 BETAS = (5.5, 0.5, 1.0, 2.0, 3.5, 8.0, 12.0, 20.0)
+
+
+def usual_epochs(train: Examples) -> int:
+    """The published 20, or as many more as make 100 steps: a small set has one batch an epoch."""
+    return max(20, math.ceil(100 / math.ceil(len(train.labels) / FrozenRival.rows_a_step)))
 
 
 def cache_logits(rows: Tensor, keys: Tensor, values: Tensor, beta: float) -> Tensor:

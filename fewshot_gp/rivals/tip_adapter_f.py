@@ -6,7 +6,7 @@ from torch.optim import AdamW
 
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.rivals.frozen import Problem
-from fewshot_gp.rivals.tip_adapter import Cache, TipAdapter
+from fewshot_gp.rivals.tip_adapter import Cache, TipAdapter, usual_epochs
 
 # α and β in training. The paper sets them for each data set.
 _STARTS = ((1.0, 1.0), (3.0, 1.0), (1.0, 5.5), (10.0, 5.5), (10.0, 1.0), (50.0, 1.0))
@@ -20,13 +20,13 @@ class TipAdapterF(TipAdapter):
         alphas: The cache's weights to choose from, after training.
         betas: Its sharpnesses to choose from.
         lrs: AdamW's learning rates to choose from.
-        epochs: Of batches of 256 images.
+        epochs: Of batches of 256 images. By default 20, or as many more as make 100 steps.
     """
 
     name = "tip_adapter_f"
 
     lrs: tuple[float, ...] = (1e-3, 1e-2)
-    epochs: int = 20
+    epochs: int | None = None
 
     def settings(self) -> list[tuple[float, float, float]]:
         return [(lr, alpha, beta) for lr in self.lrs for alpha, beta in _STARTS]
@@ -35,7 +35,7 @@ class TipAdapterF(TipAdapter):
         return replace(super().start(problem, None), alpha=setting[1], beta=setting[2])
 
     def count_epochs(self, train: Examples) -> int:
-        return self.epochs
+        return self.epochs or usual_epochs(train)
 
     def optimizer(self, model: Cache, setting: tuple[float, float, float]) -> AdamW:
         return AdamW([model.keys.requires_grad_()], setting[0], eps=1e-4)

@@ -1,6 +1,7 @@
 """The command line: LightningCLI with flat `model.*` and `data.*` keys for the method that the configs name."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.base import FewShotData
-from fewshot_gp.errors import FewShotError, brief, choose
+from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.episodic import EpisodicMethod
@@ -25,6 +26,8 @@ from fewshot_gp.runs.from_model import GivenModel
 from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error, sections_of
 from fewshot_gp.runs.tracking import name_wandb_runs
 from fewshot_gp.version import __version__
+
+log = logging.getLogger(__name__)
 
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 _SEEDS = 2**32
@@ -131,6 +134,12 @@ class FewShotCLI(LightningCLI):
         experiment = experiment_name(label, settings)
         path = self.config.output_dir or Path("runs", f"{experiment}-seed{self.config.seed}")
         self.folder, self.settings = RunFolder(path, resolved, settings), settings
+        if former := self.folder.former_defaults():
+            log.info(f"The run in {path} keeps {listing([f'{key} {x}' for key, x in former.items()])}.")
+            for key, value in former.items():
+                self.config[key] = value
+            self.instantiate_classes()
+            return
         if self.given is not None:
             self.given.require_outside(self.folder.model)
 

@@ -29,6 +29,9 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("enable_progress_bar", "enable_model_summary")),
 }
 
+# By method: the keys that are null by default, and had these defaults in an earlier release.
+_FORMER_DEFAULTS = {method: {"model.epochs": 20} for method in ("tip_adapter_f", "ens_cafo")}
+
 
 def identity(settings: dict[str, Any]) -> dict[str, Any]:
     """The flat settings that decide a run's results. Null ones are left out, so a new key that is null changes none."""
@@ -90,6 +93,13 @@ class RunFolder:
                 "Choose another --output_dir, or add --overwrite true to replace it."
             )
         return finished
+
+    def former_defaults(self) -> dict[str, Any]:
+        """If these are all that tells the run which is here from this one, the same command began it, and they hold."""
+        former = _FORMER_DEFAULTS.get(self.identity["method"], {})
+        if not former or self.overwrite or not self._record.is_file() or former.keys() & self.identity.keys():
+            return {}
+        return former if read_versioned(self._record, FORMAT_VERSION)["identity"] == self.identity | former else {}
 
     def is_begun(self) -> bool:
         """Whether what is here belongs to an earlier start of this very run, and is to be kept."""

@@ -59,6 +59,16 @@ def test_shortcuts_give_open_clip_s_own_features(quick_gelu, pooling, text, clip
     )
 
 
+@pytest.mark.parametrize("text_config", [{}, {"no_causal_mask": True}, {"pool_type": "last"}])
+def test_sentences_without_their_padding_give_open_clip_s_own_embeddings(text_config, clip_copy):
+    config = json.loads((clip_copy / "open_clip_config.json").read_text())
+    config["model_cfg"]["text_cfg"] |= text_config
+    (clip_copy / "open_clip_config.json").write_text(json.dumps(config))
+    encoder = load_encoder(f"open_clip:local-dir:{clip_copy}")
+    for sentences in ([""], ["red", "a photo of a blue jay."], ["red", "very " * 40]):
+        assert_close(encoder.text_features(sentences), encoder.network.encode_text(encoder.tokenize(sentences)))
+
+
 def test_the_image_tower_alone_passes_for_the_whole_model(clip_name):
     whole, part = load_encoder(clip_name), load_encoder(clip_name, text=False)
     assert (part.weights_digest, part.fingerprint, part.text_features) == (

@@ -1,5 +1,6 @@
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,3 +180,21 @@ def test_a_rival_of_clip_alone_loads_no_other_encoder_in_training_or_later(train
     train(*args, "--method", "tip_adapter", "--output_dir", "a")
     train(*args, "--from_model", "a/model", "--output_dir", "b")
     assert metrics("a") == metrics("b")
+
+
+@pytest.mark.parametrize(("rows", "epochs"), [(2, 100), (256, 100), (257, 50), (1024, 25), (1600, 20), (16_000, 20)])
+def test_a_cache_is_trained_for_at_least_100_steps(rows, epochs):
+    train = clusters([rows - 1, 1], (2,))
+    assert [rival.count_epochs(train) for rival in (TipAdapterF(), EnsCaFo(), EnsCaFo(epochs=3))] == [epochs, epochs, 3]
+
+
+@pytest.mark.parametrize("method", ["tip_adapter_f", "ens_cafo"])
+def test_a_run_that_began_with_the_former_default_keeps_it(method, train, refused, clip_name):
+    args = [*ensemble(clip_name), "--method", method, "--model.lrs", "[0.01]", "--output_dir", "run"]
+    train(*args, "--model.epochs", 20)
+    before = metrics("run")
+    assert "already finished" in train(*args).out
+    Path("run/metrics.json").unlink()
+    assert "Resuming" in train(*args).err
+    assert metrics("run") == before
+    assert "other settings" in refused(*args, "--model.epochs", 21)
