@@ -1,12 +1,13 @@
 """Abstaining and conformal sets, with thresholds from held-out rows."""
 
+import bisect
 import logging
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
-from scipy.stats import binom
+from scipy.special import bdtr
 from torch import Tensor
 
 from fewshot_gp.errors import FewShotError
@@ -70,6 +71,11 @@ def conformity(probabilities: Tensor) -> Tensor:
     return probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 1)
 
 
+def binomial_quantile(level: float, trials: int, chance: float) -> int:
+    """The least `k` with `P(X ≤ k) ≥ level`. scipy.stats has it, but takes most of a second to import."""
+    return bisect.bisect_left(range(trials), level, key=lambda k: bdtr(k, trials, chance))
+
+
 def _rows_needed(coverage: float) -> int:
     return math.ceil(coverage / (1 - coverage) - _ROUNDING)
 
@@ -113,7 +119,7 @@ class HeldOut(NamedTuple):
         """
         if self.conformity is None or round(rows := float(self.conformity.weights.sum())) < _rows_needed(coverage):
             return None
-        decile = binom.ppf(_SHORT_MODELS, round(rows), 1 - coverage)
+        decile = binomial_quantile(_SHORT_MODELS, round(rows), 1 - coverage)
         sure = self.conformity.bound(min(1 - coverage, decile / (rows + 1)))
         return float(self.conformity.values[0]) if sure is None else sure
 

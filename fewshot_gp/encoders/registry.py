@@ -85,7 +85,7 @@ def load_encoder(
     if _kept is None:
         return _load(name, cache_dir, download, remedy, text)
     key = name, cache_dir if name in PUBLISHED_RESNET50S else None, text
-    _kept[key] = _kept.pop(key, None) or _load(name, cache_dir, download, remedy, text)
+    _kept[key] = _kept.pop(key) if key in _kept else _load(name, cache_dir, download, remedy, text)
     if len(_kept) > _MOST_KEPT:
         del _kept[next(iter(_kept))]
     return _kept[key]

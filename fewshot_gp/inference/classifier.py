@@ -198,7 +198,7 @@ class ImageClassifier:
         return self._model.predictor
 
     def _encoding(self, fitted: SavedModel | None) -> EncodingSettings:
-        return settle(self.device, self.precision, self.reduce_jpegs, fitted and fitted.encoding)
+        return settle(self.device, self.precision, self.reduce_jpegs, fitted.encoding if fitted else None)
 
     def _encoded(self, items: Iterable[Item], cache: bool) -> Iterator[Batch]:
         inputs = getattr(self._model and self._model.predictor, "inputs", None)

@@ -1,7 +1,8 @@
 import pytest
 import torch
+from scipy.stats import binom
 
-from fewshot_gp.calibration.decisions import HeldOut, Policy, Sample
+from fewshot_gp.calibration.decisions import HeldOut, Policy, Sample, binomial_quantile
 from fewshot_gp.errors import FewShotError
 
 
@@ -75,3 +76,9 @@ def test_either_doubt_is_enough_but_near_certainty_is_never_one(rows):
 def test_a_policy_takes_fractions(keys):
     with pytest.raises(FewShotError, match=next(iter(keys))):
         Policy(**keys)
+
+
+@pytest.mark.parametrize("coverage", [0.5, 0.8, 0.9, 0.95, 0.999])
+def test_the_binomial_quantile_is_scipy_s(coverage):
+    trials = [*range(1, 300), 5000, 240_000]
+    assert [binomial_quantile(0.1, n, 1 - coverage) for n in trials] == binom.ppf(0.1, trials, 1 - coverage).tolist()
