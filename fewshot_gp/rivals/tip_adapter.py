@@ -55,8 +55,9 @@ class TipAdapter(FrozenRival[Cache]):
 
     name, needs, clip_alone = "tip_adapter", "scores", True
 
-    alphas: tuple[float, ...] = ALPHAS
-    betas: tuple[float, ...] = BETAS
+    # Untrained keys need sharper votes than trained ones. The published searches go up to a β of 50.
+    alphas: tuple[float, ...] = (*ALPHAS, 1.5, 4.0, 7.0, 14.0, 27.0, 37.0, 80.0)
+    betas: tuple[float, ...] = (*BETAS, 16.0, 25.0, 30.0, 36.0, 43.0, 50.0, 60.0)
 
     def start(self, problem: Problem, setting: Any) -> Cache:
         rows, *others = problem.train.features.encoded

@@ -6,7 +6,7 @@ from torch.optim import AdamW
 
 from fewshot_gp.gp.examples import Examples
 from fewshot_gp.rivals.frozen import Problem
-from fewshot_gp.rivals.tip_adapter import Cache, TipAdapter, usual_epochs
+from fewshot_gp.rivals.tip_adapter import ALPHAS, BETAS, Cache, TipAdapter, usual_epochs
 
 # α and β in training. The paper sets them for each data set.
 _STARTS = ((1.0, 1.0), (3.0, 1.0), (1.0, 5.5), (10.0, 5.5), (10.0, 1.0), (50.0, 1.0))
@@ -25,6 +25,8 @@ class TipAdapterF(TipAdapter):
 
     name = "tip_adapter_f"
 
+    alphas: tuple[float, ...] = ALPHAS
+    betas: tuple[float, ...] = BETAS
     lrs: tuple[float, ...] = (1e-3, 1e-2)
     epochs: int | None = None
 

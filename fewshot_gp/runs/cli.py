@@ -134,10 +134,10 @@ class FewShotCLI(LightningCLI):
         experiment = experiment_name(label, settings)
         path = self.config.output_dir or Path("runs", f"{experiment}-seed{self.config.seed}")
         self.folder, self.settings = RunFolder(path, resolved, settings), settings
-        if former := self.folder.former_defaults():
-            log.info(f"The run in {path} keeps {listing([f'{key} {x}' for key, x in former.items()])}.")
+        if former := self.folder.former_defaults(defaults):
+            log.info(f"The run in {path} began with other defaults for {listing(list(former))}, and keeps them.")
             for key, value in former.items():
-                self.config[key] = value
+                self.config[key] = tuple(value) if isinstance(value, list) else value
             self.instantiate_classes()
             return
         if self.given is not None:

@@ -29,8 +29,15 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("enable_progress_bar", "enable_model_summary")),
 }
 
-# By method: the keys that are null by default, and had these defaults in an earlier release.
-_FORMER_DEFAULTS = {method: {"model.epochs": 20} for method in ("tip_adapter_f", "ens_cafo")}
+# By method: the keys that had other defaults in an earlier release, and those.
+_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "tip_adapter": {
+        "model.alphas": [1.0, 0.1, 0.3, 0.6, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 150.0, 500.0],
+        "model.betas": [5.5, 0.5, 1.0, 2.0, 3.5, 8.0, 12.0, 20.0],
+    },
+    "tip_adapter_f": {"model.epochs": 20},
+    "ens_cafo": {"model.epochs": 20},
+}
 
 
 def identity(settings: dict[str, Any]) -> dict[str, Any]:
@@ -94,10 +101,11 @@ class RunFolder:
             )
         return finished
 
-    def former_defaults(self) -> dict[str, Any]:
-        """If these are all that tells the run which is here from this one, the same command began it, and they hold."""
+    def former_defaults(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """Those that the run here has, if the same command began it: this one differs only by today's `defaults`."""
         former = _FORMER_DEFAULTS.get(self.identity["method"], {})
-        if not former or self.overwrite or not self._record.is_file() or former.keys() & self.identity.keys():
+        former = {key: value for key, value in former.items() if self.identity.get(key) == defaults.get(key)}
+        if not former or self.overwrite or not self._record.is_file():
             return {}
         return former if read_versioned(self._record, FORMAT_VERSION)["identity"] == self.identity | former else {}
 

@@ -30,6 +30,7 @@ from fewshot_gp.rivals.frozen import FrozenRival, Problem, Text
 from fewshot_gp.rivals.gda import fit_gda
 from fewshot_gp.rivals.linear_probe import fit_probe
 from fewshot_gp.rivals.search import Search
+from fewshot_gp.rivals.tip_adapter import ALPHAS, BETAS
 from fewshot_gp.saved import SavedModel
 from tests.commands import ensemble, metrics
 from tests.fakes import clusters, feature_arrays
@@ -188,13 +189,21 @@ def test_a_cache_is_trained_for_at_least_100_steps(rows, epochs):
     assert [rival.count_epochs(train) for rival in (TipAdapterF(), EnsCaFo(), EnsCaFo(epochs=3))] == [epochs, epochs, 3]
 
 
-@pytest.mark.parametrize("method", ["tip_adapter_f", "ens_cafo"])
-def test_a_run_that_began_with_the_former_default_keeps_it(method, train, refused, clip_name):
-    args = [*ensemble(clip_name), "--method", method, "--model.lrs", "[0.01]", "--output_dir", "run"]
-    train(*args, "--model.epochs", 20)
+@pytest.mark.parametrize(
+    ("method", "own", "former"),
+    [
+        ("tip_adapter", [], ["--model.alphas", list(ALPHAS), "--model.betas", list(BETAS)]),
+        ("tip_adapter", ["--model.alphas", [2]], ["--model.betas", list(BETAS)]),
+        ("tip_adapter_f", ["--model.lrs", [0.01]], ["--model.epochs", 20]),
+        ("ens_cafo", ["--model.lrs", [0.01]], ["--model.epochs", 20]),
+    ],
+)
+def test_a_run_that_began_with_a_former_default_keeps_it(method, own, former, train, refused, clip_name):
+    args = [*ensemble(clip_name), "--method", method, *own, "--output_dir", "run"]
+    train(*args, *former)
     before = metrics("run")
     assert "already finished" in train(*args).out
     Path("run/metrics.json").unlink()
     assert "Resuming" in train(*args).err
     assert metrics("run") == before
-    assert "other settings" in refused(*args, "--model.epochs", 21)
+    assert "other settings" in refused(*args, "--model.betas", [3])
