@@ -42,7 +42,8 @@ def main() -> None:
         alone = overhead(one, "train", "--config", args.config, *keys, "--data.shots", 4, "--output_dir", one)
         shared = overhead(many, "grid", grid, "--out", many, *keys)
     print(f"Beyond that, a run alone takes {alone:.1f} s, which is {alone / shared:.1f} times as long as in the grid.")
-    targets.check("seconds a run in the grid", shared, at_most=2)
+    print(f"Each run after the first adds {(12 * shared - alone) / 11:.1f} s.")
+    targets.check("seconds a run in the grid, its start and its report included", shared, at_most=2)
     targets.finish()
 
 

@@ -14,7 +14,6 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from fewshot_gp.errors import FewShotError, brief
-from fewshot_gp.files import file_digest
 
 # Part of every cache key. Raise it when the same file starts to give other pixels.
 READER_VERSION = 2
@@ -59,7 +58,7 @@ ImageRef = Path | PackedImage
 def image_digest(image: ImageRef) -> bytes:
     """The SHA-256 of an image's content."""
     if isinstance(image, Path):
-        return file_digest(image)
+        return hashlib.sha256(image.read_bytes()).digest()
     return hashlib.sha256(str(image.pixels.shape).encode() + image.pixels.tobytes()).digest()
 
 

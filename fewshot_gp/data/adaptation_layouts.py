@@ -1,5 +1,6 @@
 """Readers for the layouts of the k-shot data sets. Each takes the image root and the split file."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +8,16 @@ from pathlib import Path
 from fewshot_gp.data.folders import images_in, subfolders
 from fewshot_gp.data.splits import STAGES, Split
 from fewshot_gp.errors import FewShotError, listing
-from fewshot_gp.files import read_json, read_lines
+from fewshot_gp.files import file_digest, read_json, read_lines
 
 
 def read_coop(images: Path, file: Path) -> dict[str, Split]:
     """CoOp's split file: `train`, `val` and `test` lists of `[path under images, label, class name]`."""
+    return dict(_read_coop(images, file, file_digest(file)))
+
+
+@functools.lru_cache(1)  # A grid's next task nearly always has the same file, and paths are slow to make.
+def _read_coop(images: Path, file: Path, digest: bytes) -> dict[str, Split]:
     content = read_json(file)
     if not isinstance(content, dict) or not all(isinstance(content.get(stage), list) for stage in STAGES):
         raise FewShotError(f"{file} must hold the lists train, val and test.")

@@ -1,5 +1,6 @@
 """What a frozen encoder is shown of a file, the key of that in the cache, and decoding it beside the networks' work."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,9 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from PIL import Image
+from threadpoolctl import ThreadpoolController
 
 from fewshot_gp.images import ImageRef, random_crop, read_image
 
@@ -56,8 +59,19 @@ def one_ahead(batches: Iterable[T]) -> Iterator[T]:
 @contextmanager
 def readers(workers: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that decode. On an error or a signal, what they have not begun is dropped."""
-    pool = ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(workers, initializer=_work_alone, initargs=(_openmp(),))
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _work_alone(openmp: ThreadpoolController) -> None:
+    """Or a reader's tensor operations start a team of threads, which spins on the cores that the networks need."""
+    torch.get_num_threads()  # torch sets a thread's count on its first use, which would undo the next line.
+    openmp.limit(limits=1)  # Unlike torch's own setting, this holds for the calling thread alone.

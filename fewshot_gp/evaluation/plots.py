@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -30,17 +30,41 @@ _CURVE_POINTS = 400
 _SPREADS = {"confidence": "confidence", "uncertainty": "uncertainty (the variance's held-out rank)"}
 
 
+class Margins(NamedTuple):
+    """Inches around each panel for its labels, and below them all for a legend."""
+
+    left: float = 0.7
+    right: float = 0.2
+    bottom: float = 0.5
+    top: float = 0.1
+    legend: float = 0.3
+
+
 class Picture:
     """A row of panels, wrapped after `columns`. Once its `drawing` has ended, `png` is the image."""
 
     png: bytes
 
     @contextmanager
-    def drawing(self, panels: int, columns: int = 3, size: tuple[float, float] = _PANEL) -> Iterator[list[Axes]]:
+    def drawing(
+        self, panels: int, columns: int = 3, size: tuple[float, float] = _PANEL, margins: Margins | None = None
+    ) -> Iterator[list[Axes]]:
+        """Without `margins` they are measured, which takes longer than the drawing."""
         columns, rows = min(columns, panels), -(-panels // columns)
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")  # The tables hold the same names as text.
-            figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+            width, height = size[0] * columns, size[1] * rows + (margins.legend if margins else 0)
+            figure = Figure(figsize=(width, height), layout=None if margins else "constrained")
+            if margins:
+                across, down = margins.left + margins.right, margins.top + margins.bottom
+                figure.subplots_adjust(
+                    left=margins.left / width,
+                    right=1 - margins.right / width,
+                    bottom=(margins.bottom + margins.legend) / height,
+                    top=1 - margins.top / height,
+                    wspace=across / (size[0] - across),
+                    hspace=down / (size[1] - down),
+                )
             yield [figure.add_subplot(rows, columns, number + 1) for number in range(panels)]
             figure.savefig(stream := io.BytesIO(), format="png", dpi=120)
         self.png = stream.getvalue()
@@ -48,7 +72,7 @@ class Picture:
 
 def training_curves(series: Mapping[str, Mapping[int, float]]) -> bytes:
     """One panel for each logged name's values by step. A long curve is averaged over runs of steps."""
-    with (picture := Picture()).drawing(len(series)) as panels:
+    with (picture := Picture()).drawing(len(series), margins=Margins(top=0.35, legend=0)) as panels:
         for axes, (name, values) in zip(panels, series.items(), strict=True):
             runs = np.array_split(np.array(sorted(values.items())), min(len(values), _CURVE_POINTS))
             steps, means = np.array([run.mean(0) for run in runs]).T
@@ -60,7 +84,9 @@ def training_curves(series: Mapping[str, Mapping[int, float]]) -> bytes:
 
 def reliability(diagrams: Sequence[tuple[str, Sequence[Sequence[float]]]], columns: int = 3) -> bytes:
     """One panel for each title and its bins' rows, mean confidences and accuracies, [3, B]."""
-    with (picture := Picture()).drawing(len(diagrams), columns) as panels:
+    lines = max(title.count("\n") + 1 for title, _ in diagrams)
+    margins = Margins(left=0.55, top=0.2 + 0.18 * lines, legend=0.3 if len(diagrams) > 1 else 0.5)
+    with (picture := Picture()).drawing(len(diagrams), columns, margins=margins) as panels:
         for axes, (title, bins) in zip(panels, diagrams, strict=True):
             rows, confidence, accuracy = np.array(bins)
             centres, used = (np.arange(len(rows)) + 0.5) / len(rows), rows > 0
@@ -72,14 +98,14 @@ def reliability(diagrams: Sequence[tuple[str, Sequence[Sequence[float]]]], colum
             axes.vlines(confidence[used], middle - half, middle + half, color=BLUE, alpha=0.4)
             axes.plot(confidence[used], p, "o", color=BLUE, ms=4, clip_on=False, label="measured, 95% range")
             axes.set(title=title, xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
-        _legend_below(panels[0], 3)
+        _legend_below(panels[0], 3 if len(diagrams) > 1 else 2)
     return picture.png
 
 
 def histograms(curves: Mapping[str, Any], outliers: str | None = None) -> bytes:
     """The spread of confidence and uncertainty: of right and wrong answers, or of all test images and `outliers`."""
     names = [name for name in _SPREADS if f"{name}_right" in curves]
-    with (picture := Picture()).drawing(len(names)) as panels:
+    with (picture := Picture()).drawing(len(names), margins=Margins(legend=0.3 if names[1:] else 0.5)) as panels:
         for axes, name in zip(panels, names, strict=True):
             right, wrong = (np.array(curves[f"{name}_{kind}"]) for kind in ("right", "wrong"))
             groups = {"right answers": right, "wrong answers": wrong}
@@ -95,7 +121,7 @@ def histograms(curves: Mapping[str, Any], outliers: str | None = None) -> bytes:
 
 def risk_coverage(coverage: Sequence[float], risk: Sequence[float], chosen: tuple[float, float] | None) -> bytes:
     """The error rate against the share answered, and the point at which the model's own rule works."""
-    with (picture := Picture()).drawing(1, size=(4.6, 3.0)) as (axes,):
+    with (picture := Picture()).drawing(1, size=(4.6, 2.7), margins=Margins(left=0.8, right=0.25)) as (axes,):
         axes.plot(coverage, risk, clip_on=False, label="most confident first")
         if chosen is not None:
             axes.plot(*chosen, "o", color=ORANGE, clip_on=False, label="the model's abstaining")
@@ -110,7 +136,7 @@ def risk_coverage(coverage: Sequence[float], risk: Sequence[float], chosen: tupl
 def kernel_matrix(matrix: np.ndarray) -> bytes:
     """[M, M]. The colours span the entries off the diagonal, which would else drown them."""
     low, high = np.percentile(matrix[~np.eye(len(matrix), dtype=bool)] if len(matrix) > 1 else matrix, [1, 99])
-    with (picture := Picture()).drawing(1, size=(2.9, 2.3)) as (axes,):
+    with (picture := Picture()).drawing(1, size=(2.9, 2.3), margins=Margins(0.02, 0.35, 0.1, 0.15, 0)) as (axes,):
         axes.figure.colorbar(axes.imshow(matrix, vmin=low, vmax=high, interpolation="nearest"), extend="max")
         axes.set_axis_off()
     return picture.png
@@ -141,4 +167,4 @@ def accuracy_by_shots(data_sets: Mapping[str, Mapping[str, Sequence[tuple[int, f
 
 
 def _legend_below(axes: Axes, columns: int) -> None:
-    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
+    axes.figure.legend(*axes.get_legend_handles_labels(), loc="lower center", ncols=columns)

@@ -52,11 +52,16 @@ def _take_share(slot: int, jobs: int) -> None:
 
 
 def _ready(tasks: list[Task], prepare: str) -> list[int] | str:
+    gc.disable()  # The encoders' libraries are imported here, and every later collection would walk through them.
     with command(stopped=""):
         try:
             return stages.ready(tasks, prepare)
         except (FewShotError, OSError) as error:
             return explain(error)
+        finally:
+            gc.collect()
+            gc.freeze()
+            gc.enable()
 
 
 def _run(task: Task, log: Path) -> int:

@@ -3,8 +3,10 @@
 Each stage imports what it needs, since a local grid leaves all that needs torch to its workers.
 """
 
+import importlib
 import logging
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
@@ -83,7 +85,8 @@ def run_here(tasks: list[Task], jobs: int) -> list[Task]:
 
 def ready_and_run(tasks: list[Task], how: str, jobs: int) -> list[Task]:
     """`ready`, and then `run_here`. With one job, a single process does both."""
-    with Worker() as first:
+    with Worker() as first, ThreadPoolExecutor(1) as pool:
+        pool.submit(importlib.import_module, "fewshot_gp.comparison.report")  # While this process would only wait.
         unfinished = [tasks[number] for number in first.ready(tasks, how)]
         if jobs == 1:
             return run_tasks(unfinished, [first])

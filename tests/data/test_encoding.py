@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -132,3 +133,14 @@ def test_a_precision_that_cannot_apply_is_explained(refused, clip_name, monkeypa
     monkeypatch.setenv(settings.PRECISION_VARIABLE, "fp16")
     with pytest.raises(FewShotError, match=settings.PRECISION_VARIABLE):
         settle(CPU, None, None)
+
+
+def test_readers_leave_the_number_of_threads_of_all_others_alone():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with views.readers(1) as pool, ThreadPoolExecutor(1) as other:
+            counts = [each.submit(torch.get_num_threads).result() for each in (pool, other)]
+            assert (*counts, torch.get_num_threads()) == (1, 3, 3)
+    finally:
+        torch.set_num_threads(before)
