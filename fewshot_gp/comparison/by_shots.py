@@ -35,12 +35,8 @@ Block = dict[Row, dict[str, Seeds]]
 """One data set's figures by row, shots and seed."""
 
 
-def by_shots(
-    experiments: Sequence[Experiment], metric: str, against: str | None, names: Mapping[str, str]
-) -> list[Table]:
-    """The figures; and, with `against`, each row's paired difference from that one. `names` rename methods."""
-    experiments = [e for e in experiments if e.summary(metric)]
-    rows = _rows(experiments, names)
+def by_shots(experiments: Sequence[Experiment], rows: Sequence[Row], metric: str, against: str | None) -> list[Table]:
+    """The figures; and, with `against`, each row's paired difference from that one. `rows` are from `name_rows`."""
     order = {method: number for number, method in enumerate(METHOD_NAMES)}
     ranked = sorted(set(rows), key=lambda row: (row.networks, order.get(row.method, len(order)), row.name))
     blocks = _blocks(experiments, rows, metric)
@@ -100,6 +96,8 @@ def _blocks(experiments: Sequence[Experiment], rows: Sequence[Row], metric: str)
     blocks: dict[str, Block] = defaultdict(lambda: defaultdict(dict))
     kinds: dict[bool, dict[str, None]] = defaultdict(dict)
     for e, row in zip(experiments, rows, strict=True):
+        if e.summary(metric) is None:
+            continue
         blocks[e.task["title"]][row][e.shots] = {seed: run.metrics[metric] for seed, run in e.runs.items()}
         kinds["backbone" in e.settings][e.task["title"]] = None
     for episodic, titles in kinds.items():
@@ -115,7 +113,7 @@ def _blocks(experiments: Sequence[Experiment], rows: Sequence[Row], metric: str)
     return blocks
 
 
-def _rows(experiments: Sequence[Experiment], names: Mapping[str, str]) -> list[Row]:
+def name_rows(experiments: Sequence[Experiment], names: Mapping[str, str]) -> list[Row]:
     """Each experiment's. A setting is named if it varies within some data set and shots, and is not the usual one."""
     cells: dict[tuple[str, str, bool], list[Experiment]] = defaultdict(list)
     for e in experiments:

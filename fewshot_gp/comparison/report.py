@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fewshot_gp.comparison.by_shots import by_shots
+from fewshot_gp.comparison.by_shots import Row, by_shots, name_rows
 from fewshot_gp.comparison.experiments import Experiment, gather
 from fewshot_gp.comparison.published import compare
 from fewshot_gp.comparison.tables import Cell, Table, Value, latex_of
@@ -52,7 +52,8 @@ def write_report(
         raise FewShotError(f"{out} is not a report, and its {listing(taken)} would be lost. Choose another --out.")
 
     absent: list[list[Cell]] = [[str(folder), why] for folder, why in left_out]
-    paper = by_shots(experiments, table_metric, against, names or {})
+    rows = name_rows(experiments, names or {})
+    paper = by_shots(experiments, rows, table_metric, against)
     tables = [
         *paper,
         _results(experiments, metrics),
@@ -60,7 +61,7 @@ def write_report(
         *_published(experiments),
         Table("left_out", "Left out", "These count in no figure above.", ["folder", "reason"], absent),
     ]
-    tables, figures = [table for table in tables if table.rows], _figures(experiments)
+    tables, figures = [table for table in tables if table.rows], _figures(experiments, rows)
     markdown = "\n".join(table.markdown() for table in tables)
     write_text(out / "results.md", _MARK + markdown + "".join(f"\n![{name}]({name}.png)\n" for name in figures))
     for name in _FILES[1:]:
@@ -130,17 +131,17 @@ def _published(experiments: list[Experiment]) -> list[Table]:
     ]
 
 
-def _figures(experiments: list[Experiment]) -> dict[str, bytes]:
+def _figures(experiments: list[Experiment], names: Sequence[Row]) -> dict[str, bytes]:
     lines: dict[str, dict[str, list[tuple[int, float, float]]]] = defaultdict(lambda: defaultdict(list))
     diagrams = []
-    for e in experiments:
+    for e, label in zip(experiments, map(str, names), strict=True):
         if isinstance(e.task["shots"], int) and (found := e.summary("accuracy")):
-            lines[_short(e.task["title"], 45)][e.label].append((e.task["shots"], found[0], found[1] or 0))
+            lines[_short(e.task["title"], 45)][label].append((e.task["shots"], found[0], found[1] or 0))
         # Seeds share their test images, so pooling them would claim more rows than there are.
         bins = np.array([run.curves["reliability"] for run in e.runs.values()])
         rows = bins[:, 0].sum(0)
         means = (bins[:, :1] * bins[:, 1:]).sum(0) / rows.clip(1)
-        title = f"{_short(e.task['title'], 28)}, shots: {e.shots}\n{textwrap.fill(e.label, 38, max_lines=2)}"
+        title = f"{_short(e.task['title'], 28)}, shots: {e.shots}\n{textwrap.fill(label, 38, max_lines=2)}"
         diagrams.append((title, [rows / len(bins), *means]))
     figures = {"accuracy_by_shots": plots.accuracy_by_shots(lines)} if lines else {}
     if len(diagrams) > _MOST_DIAGRAMS:

@@ -18,7 +18,8 @@ _LATEX = {
     **{"±": r"$\pm$", "τ": r"$\tau$", "→": r"$\to$"},
 }
 _PAST_PDFLATEX = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ×†…–—‘’“”]")
-_ROWS_A_FLOAT, _FLOATS_AT_ONCE = 36, 12  # What a page holds, and fewer than LaTeX can keep waiting.
+_WRAPPED_LINE = 24  # Characters on a line of a wrapped cell, at the least.
+_LINES_A_FLOAT, _FLOATS_AT_ONCE = 36, 12  # What a page holds, and fewer than LaTeX can keep waiting.
 _PREAMBLE = r"""% For \input into a document with \usepackage{booktabs, graphicx}. Without them it is only plainer.
 \providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}
 \providecommand{\resizebox}[3]{#3}
@@ -85,13 +86,17 @@ class Table(NamedTuple):
                 for numeric, width in zip(part._numeric(), widths, strict=True)
             )
             caption = _latex(f"{title}. " * self.grouped + f"{one_line(self.title)}. {self.caption}")
-            for start in range(0, len(body), _ROWS_A_FLOAT):
+            wraps = "p{" in alignment
+            heights = [1 + wraps * max(map(len, row)) // _WRAPPED_LINE for row in part._lines(str)[1:]]
+            pages = [(end - 1) // _LINES_A_FLOAT for end in itertools.accumulate(heights)]
+            for page in dict.fromkeys(pages):
+                rows = [row for row, own in zip(body, pages, strict=True) if own == page]
                 lines = [
                     r"\begin{table}\centering",
-                    f"\\caption{{{caption}{' (Continued.)' * bool(start)}}}\\smallskip",
+                    f"\\caption{{{caption}{' (Continued.)' * bool(page)}}}\\smallskip",
                     r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                     f"\\begin{{tabular}}{{{alignment}}}",
-                    *(r"\toprule", head, r"\midrule", *body[start : start + _ROWS_A_FLOAT], r"\bottomrule"),
+                    *(r"\toprule", head, r"\midrule", *rows, r"\bottomrule"),
                     r"\end{tabular}}",
                     r"\end{table}",
                 ]

@@ -40,7 +40,7 @@ def report(*args, name="by_shots"):
 
 @pytest.fixture(autouse=True)
 def _no_figures(monkeypatch):
-    monkeypatch.setattr("fewshot_gp.comparison.report._figures", lambda experiments: {})
+    monkeypatch.setattr("fewshot_gp.comparison.report._figures", lambda *_: {})
 
 
 def test_cells_means_and_intervals_are_those_of_the_runs():
@@ -137,7 +137,7 @@ def test_the_latex_compiles_whatever_the_names_and_however_many(packages):
     titles = [r"50% & $_\input{x} #1^~", "[é] 写真 ą 🐦", "*", *map(str, range(30))]
     for title, method, seed in product(titles, ("ens_lp_zero_shot", "[my_method]"), (0, 1)):
         run(title, method, 1, seed, 0.5 + seed / 10)
-    main(["runs", "absent_τ", "--against", "Ens-LP†"])
+    main(["runs", *(f"absent_τ {'and long ' * 9}{n}" for n in range(40)), "--against", "Ens-LP†"])
     Path("paper.tex").write_text(
         rf"\documentclass{{article}}{packages}\begin{{document}}\input{{report/results}}\end{{document}}"
     )
