@@ -41,6 +41,7 @@ def main() -> None:
         print(
             f"{shots}-shot: {figures}, fitted in {metrics['fit_seconds']:.0f} s. Published: {published}.", *departures
         )
+        targets.check(f"{shots}-shot: departures from the paper's protocol", len(departures), at_most=0)
         targets.check(f"{shots}-shot accuracy", 100 * metrics["accuracy"], at_least=aim)
     targets.finish()
 

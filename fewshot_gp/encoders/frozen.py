@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fewshot_gp.encoders.settings import keep_first_layers_exact
 from fewshot_gp.files import value_digest
 
 
@@ -40,6 +41,7 @@ class FrozenEncoder:
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False)
+        keep_first_layers_exact(self.network)
 
     @functools.cached_property
     def weights_digest(self) -> str:

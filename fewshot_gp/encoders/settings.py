@@ -1,11 +1,13 @@
 """The two choices that trade the last digits of an image's features for speed."""
 
+import functools
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
+from torch import Tensor, nn
 
 from fewshot_gp.errors import choose
 
@@ -34,6 +36,27 @@ class EncodingSettings:
         if self.precision == "float32":
             return torch.autocast(device.type, enabled=False)
         return torch.autocast(device.type, _DTYPES[self.precision])
+
+
+def keep_first_layers_exact(network: nn.Module) -> None:
+    """Exempt from half precision the convolution that reads the pixels and, in a ResNet, all up to its second stage.
+
+    Nearly all of the error comes from there: in bfloat16 they would take CLIP's cosines to float32 down to 0.98.
+    """
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d) and module.in_channels == 3:
+            module.forward = functools.partial(_in_float32, module)  # type: ignore[method-assign]
+        children = dict(module.named_children())
+        if {"conv1", "layer1"} <= children.keys():
+            for name in children.keys() & {"conv1", "conv2", "conv3", "layer1"}:
+                children[name].forward = functools.partial(_in_float32, children[name])
+
+
+def _in_float32(module: nn.Module, x: Tensor) -> Tensor:
+    if not torch.is_autocast_enabled(x.device.type):
+        return type(module).forward(module, x)
+    with torch.autocast(x.device.type, enabled=False):
+        return type(module).forward(module, x.float())
 
 
 def require_precision(precision: str | None, source: str = "precision") -> None:

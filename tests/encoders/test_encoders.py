@@ -69,6 +69,23 @@ def test_sentences_without_their_padding_give_open_clip_s_own_embeddings(text_co
         assert_close(encoder.text_features(sentences), encoder.network.encode_text(encoder.tokenize(sentences)))
 
 
+@pytest.mark.parametrize("kind", ["clip", "transformers", "resnet"])
+def test_half_precision_leaves_the_first_layers_alone(kind, clip_name, vit, tmp_path):
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "timm", safe_serialization=True)
+    encoder = load_encoder(
+        {"clip": clip_name, "transformers": f"hf:{vit}", "resnet": f"timm:local-dir:{tmp_path}/timm"}[kind]
+    )
+    types = {}
+    for name, module in encoder.network.named_modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
+            module.register_forward_hook(lambda _, __, out, name=name: types.update({name: out.dtype}))
+    with EncodingSettings("bfloat16").autocast(torch.device("cpu")):
+        features(encoder)
+    exact = [name for name, dtype in types.items() if dtype == torch.float32]
+    assert exact == [name for n, name in enumerate(types) if n == 0 or name.startswith(("conv1", "layer1"))]
+    assert len(exact) < len(types)
+
+
 def test_the_image_tower_alone_passes_for_the_whole_model(clip_name):
     whole, part = load_encoder(clip_name), load_encoder(clip_name, text=False)
     assert (part.weights_digest, part.fingerprint, part.text_features) == (
@@ -161,7 +178,7 @@ def test_real_clip_names_colours_by_either_loader_and_in_half_precision():
     assert tower.fingerprint == encoder.fingerprint
     assert_close(features(tower), exact)
     with EncodingSettings("bfloat16").autocast(torch.device("cpu")):
-        assert torch.cosine_similarity(features(tower).float(), exact).min() > 0.99
+        assert torch.cosine_similarity(features(tower).float(), exact).min() > 0.999
 
 
 @pytest.mark.hub
