@@ -3,12 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from fewshot_gp.comparison.experiments import Experiment
+from fewshot_gp.comparison.experiments import Experiment, mean_and_spread
 from fewshot_gp.comparison.names import METHOD_NAMES, network_name
 from fewshot_gp.comparison.tables import Cell, Table, Value, is_share
 from fewshot_gp.errors import FewShotError, listing, suggestion
@@ -73,12 +73,13 @@ def paired(metric: str, own: Seeds, other: Seeds) -> Value | None:
     """`mean(d) ± t(0.975, n − 1) · sd(d) / √n` for the differences `d` on the n seeds that both have."""
     if not (gaps := [own[seed] - other[seed] for seed in sorted(own.keys() & other.keys())]):
         return None
-    half = float(stdtrit(len(gaps) - 1, 0.975)) * stdev(gaps) / math.sqrt(len(gaps)) if gaps[1:] else None
-    return Value(metric, fmean(gaps), half, signed=True)
+    mean, spread = mean_and_spread(gaps)
+    half = None if spread is None else float(stdtrit(len(gaps) - 1, 0.975)) * spread / math.sqrt(len(gaps))
+    return Value(metric, mean, half, signed=True)
 
 
 def _value(metric: str, seeds: Seeds | None) -> Value | None:
-    return Value(metric, fmean(seeds.values()), stdev(seeds.values()) if len(seeds) > 1 else None) if seeds else None
+    return Value(metric, *mean_and_spread(seeds.values())) if seeds else None
 
 
 def _with_best(column: list[Value | None]) -> list[Value | None]:

@@ -1,6 +1,6 @@
 """Finding runs, and grouping those that differ by their seed alone."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -52,8 +52,12 @@ class Experiment:
         """The mean over seeds and, from two on, their sample standard deviation. None unless every seed has it."""
         if not all(metric in run.metrics for run in self.runs.values()):
             return None
-        values = [run.metrics[metric] for run in self.runs.values()]
-        return fmean(values), stdev(values) if len(values) > 1 else None
+        return mean_and_spread([run.metrics[metric] for run in self.runs.values()])
+
+
+def mean_and_spread(values: Collection[float]) -> tuple[float, float | None]:
+    """The spread is the sample standard deviation, which a single value lacks."""
+    return fmean(values), stdev(values) if len(values) > 1 else None
 
 
 def gather(paths: Sequence[Path]) -> tuple[list[Experiment], list[tuple[Path, str]]]:

@@ -52,7 +52,9 @@ def _take_share(slot: int, jobs: int) -> None:
 
 
 def _ready(tasks: list[Task], prepare: str) -> list[int] | str:
-    gc.disable()  # The encoders' libraries are imported here, and every later collection would walk through them.
+    # The encoders' libraries are imported here, and every later collection would walk through them.
+    if prepare != "cache":  # Filling a cache may take hours, which is too long to go without the collector.
+        gc.disable()
     with command(stopped=""):
         try:
             return stages.ready(tasks, prepare)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data import prompts
-from fewshot_gp.data.encoding import CachedEncoder
 from fewshot_gp.data.own_images import require_two_classes
 from fewshot_gp.data.screening import Screen
 from fewshot_gp.encoders.settings import EncodingSettings, Precision, require_precision, settle
@@ -243,9 +242,7 @@ class ImageClassifier:
             raise FewShotError("Give at least one encoder, such as hf:facebook/dinov2-small.")
         before = self._model if old.classes else None
         networks = self._networks or Networks(self.encoders, self.cache_dir)
-        options = self.cache_dir, self.device, self.batch_size, torch.get_num_threads(), self._encoding(before)
-        pairs = zip(networks.names, networks.load(text=True), strict=True)
-        encoders = [CachedEncoder(name, network, *options) for name, network in pairs]
+        encoders = networks.cached_encoders(self.device, self.batch_size, self._encoding(before), text=True)
         self._networks = networks
         model = fit_ensemble(before, old, new, encoders, self.templates, sentences)
         policy = Policy() if self._model is None else self._model.policy

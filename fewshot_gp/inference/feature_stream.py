@@ -81,9 +81,7 @@ class FeatureStream:
         found = [cache.get(keys) if keys else {} for cache in self._caches]
         images = [image._replace(rows=[rows.get(image.key or b"") for rows in found]) for image in images]
         if not self._encoders and any(map(_lacks_rows, images)):
-            options = self.networks.cache_dir, self.device, self.batch_size, 1, self.settings
-            pairs = zip(self.networks.names, self.networks.load(), strict=True)
-            self._encoders = [CachedEncoder(name, network, *options) for name, network in pairs]
+            self._encoders = self.networks.cached_encoders(self.device, self.batch_size, self.settings)
             if self.networks.signatures() != self._signatures:  # A library has changed since they were written down.
                 self._open_caches()
                 return self._begin(items, pool)

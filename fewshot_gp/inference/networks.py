@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from fewshot_gp.data.encoding import CachedEncoder
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.encoders.registry import load_encoder
+from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.files import read_versioned, value_digest, write_json
 from fewshot_gp.saved import EncoderRecord
@@ -54,6 +58,13 @@ class Networks:
             self._loaded, self._has_text, self.records = loaded, text, records
         return self._loaded
 
+    def cached_encoders(
+        self, device: torch.device, batch_size: int, settings: EncodingSettings, text: bool = False
+    ) -> list[CachedEncoder]:
+        """Those of `load`, ready to encode."""
+        options = self.cache_dir, device, batch_size, torch.get_num_threads(), settings
+        return [CachedEncoder(name, x, *options) for name, x in zip(self.names, self.load(text), strict=True)]
+
     def signatures(self) -> list[Signature]:
         """From the cache, if it remembers them all and the networks are not at hand."""
         if not self._loaded and [record.name for record in self.records] == self.names:
@@ -64,8 +75,10 @@ class Networks:
 
     def remember(self) -> None:
         """Write down the signatures of networks that have been loaded."""
+        if not self._loaded:
+            return
         for record, signature in zip(self.records, self.signatures(), strict=True):
-            if self._loaded and self._recall(record) != signature:
+            if self._recall(record) != signature:
                 write_json(self._file(record), {"format_version": FORMAT_VERSION, **signature._asdict()})
 
     def _recall(self, record: EncoderRecord) -> Signature | None:

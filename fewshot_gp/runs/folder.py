@@ -105,15 +105,16 @@ class RunFolder:
         """Those that the run here has, if the same command began it: this one differs only by today's `defaults`."""
         former = _FORMER_DEFAULTS.get(self.identity["method"], {})
         former = {key: value for key, value in former.items() if self.identity.get(key) == defaults.get(key)}
-        if not former or self.overwrite or not self._record.is_file():
-            return {}
-        return former if read_versioned(self._record, FORMAT_VERSION)["identity"] == self.identity | former else {}
+        return former if former and self._keeps(self.identity | former) else {}
 
     def is_begun(self) -> bool:
         """Whether what is here belongs to an earlier start of this very run, and is to be kept."""
+        return self._keeps(self.identity)
+
+    def _keeps(self, wanted: dict[str, Any]) -> bool:
         if self.overwrite or not self._record.is_file():
             return False
-        return read_versioned(self._record, FORMAT_VERSION)["identity"] == self.identity
+        return read_versioned(self._record, FORMAT_VERSION)["identity"] == wanted
 
     @contextmanager
     def claim(self) -> Iterator[None]:
