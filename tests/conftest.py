@@ -6,6 +6,7 @@ import threading
 from contextlib import nullcontext
 from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -138,6 +139,28 @@ def predict(capsys):
         return capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def example_files(tiny_clip, data_root, monkeypatch):
+    """The files that a manual's examples name, with the tiny CLIP in place of any pre-trained weights."""
+    from fewshot_gp.encoders import from_open_clip
+
+    encoder = from_open_clip.load(f"local-dir:{tiny_clip}")
+    for loader in ("from_open_clip.load", "from_open_clip.load_image_tower", "from_transformers.load"):
+        monkeypatch.setattr(f"fewshot_gp.encoders.{loader}", lambda name: encoder)
+    Path("data").symlink_to(data_root)
+    fakes.make_swatches("photos")
+    fakes.make_swatches("new_photos", 3, 20)
+    for number in range(3):
+        fakes.save(fakes.picture(0, number), Path(f"more/herons/{number}.png"))
+
+
+@pytest.fixture
+def many_classes():
+    for label in range(15):
+        for number in range(5):
+            fakes.save(fakes.picture(label, number), Path(f"many_classes/{label}/{number}.png"))
 
 
 class _QuietHandler(SimpleHTTPRequestHandler):

@@ -1,0 +1,145 @@
+"""Writes the archive of what a release stored, and of the names that it offered. An archive is never made again.
+
+PYTHONPATH=CHECKOUT_OF_THE_RELEASE:tests/released python tests/released/make_archive.py
+"""
+
+import ast
+import contextlib
+import importlib
+import inspect
+import json
+import os
+import re
+import runpy
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+from unittest.mock import patch
+
+import numpy as np
+import world
+
+import fewshot_gp
+from fewshot_gp import GPEnsembleClassifier, grid
+from fewshot_gp.methods import METHODS
+from fewshot_gp.methods.episodic import EpisodicMethod
+from fewshot_gp.runs.checkpoints import Checkpoints
+
+PACKAGE = Path(fewshot_gp.__file__).parent
+FAKES = runpy.run_path(str(PACKAGE.parent / "tests/fakes.py"))
+
+
+def write_inputs():
+    for folder, labels, numbers in [
+        ("photos", 3, range(4)),
+        ("new", 3, range(4, 6)),
+        ("drawn", 3, [6]),
+        ("single", 3, [0]),
+        ("classes", 6, range(3)),
+    ]:
+        for label in range(labels):
+            for number in numbers:
+                image = FAKES["picture"](label, number, side=9, noise=90)
+                FAKES["save"](image, Path(folder, "abcdef"[label], f"{number}.png"))
+    np.savez_compressed("features.npz", **FAKES["feature_arrays"]())
+    world.write_clip()
+
+
+def write_models():
+    on_clip = [*world.FROZEN, "--data.encoders", f"[{world.CLIP}, {world.PIXELS}]"]
+    commands = {
+        name: [*world.EPISODIC, "--backbone", world.PIXELS, "--method", name]
+        if issubclass(method, EpisodicMethod)
+        else [*on_clip, "--method", name, *["--model.epochs", "3"] * (name in ("coop", "clip_adapter"))]
+        for name, method in METHODS.items()
+    }
+    commands["gp_ensemble_one_shot"] = [*on_clip, "--data.path", "single"]
+    commands["gp_ensemble_paper"] = [*on_clip, "--model.recipe", "paper"]
+    commands["cdkt_on_pixels"] = world.ON_PIXELS
+    for name, args in commands.items():
+        world.train(args, f"scratch/{name}")
+        shutil.copytree(f"scratch/{name}/model", f"models/{name}")
+    arrays = np.load("features.npz")
+    estimator = GPEnsembleClassifier(steps=5).fit(arrays["train_features_a"], arrays["train_labels"])
+    estimator.save("estimator")
+    return {
+        "answers": {name: world.answers(f"models/{name}") for name in commands},
+        "scores": {name: world.scores(f"models/{name}") for name in commands},
+        "estimator": estimator.predict_proba(arrays["test_features_a"]).tolist(),
+    }
+
+
+def write_runs():
+    shutil.rmtree("cache")
+    for name, args in world.FINISHED.items():
+        world.train(args, f"finished/{name}")
+    real, unbroken = Checkpoints.on_train_batch_end, {}
+
+    def stop_at_the_third_step(self, trainer, *args):
+        if trainer.global_step == 3:
+            self.request_stop(signal.SIGTERM)
+        real(self, trainer, *args)
+
+    for name, args in world.STOPPED.items():
+        world.train(args, f"scratch/unbroken/{name}")
+        unbroken[name] = json.loads(Path(f"scratch/unbroken/{name}/metrics.json").read_text())
+        with patch.object(Checkpoints, "on_train_batch_end", stop_at_the_third_step), contextlib.suppress(SystemExit):
+            world.train(args, f"stopped/{name}")
+        assert not Path(f"stopped/{name}/metrics.json").exists()
+
+    Path("grid.yaml").write_text("configs: [gp_features.yaml]\nshots: [2, 4]\nset: {data.path: features.npz}\n")
+    grid.main(["grid.yaml", "--out", "grid", "--plan", *world.QUIET])
+    grid.main([str(next(Path("grid/plans").iterdir())), "--task", "0"])
+    return {"unbroken": unbroken}
+
+
+def defined_in(node):
+    """The public names that a module's or a class's own body binds."""
+    for part in node.body:
+        targets = getattr(part, "targets", [getattr(part, "target", None)])
+        bound = [x.id for target in filter(None, targets) for x in ast.walk(target) if isinstance(x, ast.Name)]
+        yield from ((name, part) for name in ([part.name] if hasattr(part, "name") else bound) if name[0] != "_")
+
+
+def parameters(value):
+    is_ours = (inspect.isroutine(value) or inspect.isclass(value)) and "fewshot_gp" in str(value.__module__)
+    if not is_ours or (inspect.isclass(value) and issubclass(value, BaseException)):
+        return None
+    return [[x.name, x.kind.name, x.default is x.empty] for x in inspect.signature(value).parameters.values()]
+
+
+def public_names():
+    """By module: each name and member, and for a callable one each parameter's name, kind and whether it is needed."""
+    names = {}
+    for file in sorted(PACKAGE.rglob("*.py")):
+        path = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        module, names[path] = importlib.import_module(path), {}
+        for name, node in defined_in(ast.parse(file.read_text())):
+            if isinstance(value := getattr(module, name), TypeVar) or name == "log":
+                continue
+            names[path][name] = parameters(value)
+            for member, _ in defined_in(node) if isinstance(node, ast.ClassDef) else ():
+                if hasattr(value, member):
+                    names[path][f"{name}.{member}"] = parameters(getattr(value, member))
+    return names
+
+
+def write_examples():
+    Path("examples").mkdir()
+    for page in [PACKAGE.parent / "README.md", *PACKAGE.parent.glob("docs/*.md")]:
+        for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
+            Path(f"examples/{page.stem}_{number}.py").write_text(code)
+
+
+if __name__ == "__main__":
+    assert not world.ARCHIVE.exists()
+    os.environ["FEWSHOT_GP_PRECISION"] = "float32"
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), world.own_parts():
+        write_inputs()
+        write_examples()
+        Path("expected.json").write_text(json.dumps(write_models() | write_runs() | {"names": public_names()}))
+        for name in ("scratch", "clip"):
+            shutil.rmtree(name)
+        shutil.make_archive(str(world.ARCHIVE.with_suffix("")), "zip")
