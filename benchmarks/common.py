@@ -8,7 +8,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the commands do; torch 
 
 import torch
 
-from fewshot_gp.gp.examples import Examples, Features
+from fewshot_gp.records import Examples, Features
 
 
 class Targets:

@@ -24,14 +24,14 @@ import torch
 from PIL import Image
 
 from fewshot_gp import GPEnsembleClassifier, ImageClassifier
-from fewshot_gp.data import views
-from fewshot_gp.data.encoding import CachedEncoder, Decoded, digest_files, encode_images
+from fewshot_gp.api.classifier import ENCODERS
+from fewshot_gp.data.features import views
+from fewshot_gp.data.features.encoding import CachedEncoder, Decoded, digest_files, encode_images
 from fewshot_gp.data.folders import images_in, subfolders
-from fewshot_gp.data.screening import Screen
+from fewshot_gp.data.own.screening import Screen
+from fewshot_gp.encoders.images import read_image
 from fewshot_gp.encoders.registry import keeping_encoders, load_encoder
 from fewshot_gp.encoders.settings import EncodingSettings, native_precisions
-from fewshot_gp.images import read_image
-from fewshot_gp.inference.classifier import ENCODERS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH, ROUNDS, SHOTS = 16, 3, 4

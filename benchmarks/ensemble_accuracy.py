@@ -16,15 +16,15 @@ from common import Targets  # isort: skip
 
 import torch
 
-from fewshot_gp.data.feature_file import read_feature_file
+from fewshot_gp.calibration.folds import rank_in_class
+from fewshot_gp.data.features.file import read_feature_file
 from fewshot_gp.data.splits import k_shot_rows
 from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.evaluation.metrics import Accuracy
-from fewshot_gp.gp.ensemble.folds import rank_in_class
-from fewshot_gp.gp.examples import Examples, Features
 from fewshot_gp.methods import METHODS, GPEnsemble
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
-from fewshot_gp.rivals.gda import fit_gda
+from fewshot_gp.models.baselines.frozen.gda import fit_gda
+from fewshot_gp.records import Examples, Features
 
 GDA, LinearProbe = METHODS["gda"], METHODS["linear_probe"]
 MAIN = ("cifar100", "pets", "flowers")
@@ -52,9 +52,9 @@ def compare(files: dict[str, tuple[Examples, Examples]], draws: int, targets: Ta
         for shots in ECE_LIMITS:
             key = name, shots
             runs = [measure(GPEnsemble(), draw(pool, shots, number), test) for number in range(draws)]
-            rivals = [measure(m, draw(pool, shots, 0), test)[0] for m in (LinearProbe(), GDA(), GPEnsemble("paper"))]
-            ours[key], leads[key], errors[key] = runs[0][0], runs[0][0] - max(rivals[:2]), mean(e for _, e in runs)
-            cells = " | ".join(f"{accuracy:.1f}" for accuracy in (*rivals, ours[key]))
+            baselines = [measure(m, draw(pool, shots, 0), test)[0] for m in (LinearProbe(), GDA(), GPEnsemble("paper"))]
+            ours[key], leads[key], errors[key] = runs[0][0], runs[0][0] - max(baselines[:2]), mean(e for _, e in runs)
+            cells = " | ".join(f"{accuracy:.1f}" for accuracy in (*baselines, ours[key]))
             print(f"| {name} | {shots} | {cells} | {errors[key]:.3f} |", flush=True)
 
     if set(MAIN) <= files.keys():

@@ -19,8 +19,8 @@ import psutil
 import torch
 
 from fewshot_gp import GPEnsembleClassifier
-from fewshot_gp.predictors.memory import ProblemSize
-from fewshot_gp.predictors.recipes import Recipe
+from fewshot_gp.models.ensemble.recipes import Recipe
+from fewshot_gp.models.memory import ProblemSize
 
 GIB = 2**30
 

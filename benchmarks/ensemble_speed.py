@@ -19,11 +19,11 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from fewshot_gp.data.feature_file import read_feature_file
-from fewshot_gp.gp.ensemble.paper import Objective
-from fewshot_gp.gp.examples import Examples
-from fewshot_gp.predictors.paper_tuner import PaperTuner
-from fewshot_gp.predictors.recipes import Recipe
+from fewshot_gp.data.features.file import read_feature_file
+from fewshot_gp.models.ensemble.paper import Objective
+from fewshot_gp.models.ensemble.paper_tuner import PaperTuner
+from fewshot_gp.models.ensemble.recipes import Recipe
+from fewshot_gp.records import Examples
 
 
 def gpytorch_step(tuner: PaperTuner, train: Examples) -> Callable[[], float]:

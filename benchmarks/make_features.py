@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from timm.data import ImageNetInfo
 
-from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS
-from fewshot_gp.data.encoding import CachedEncoder, digest_files
-from fewshot_gp.data.episodic_sets import EPISODIC_SETS
+from fewshot_gp._util.files import default_cache_dir
+from fewshot_gp.data.episodic.sets import EPISODIC_SETS
+from fewshot_gp.data.features.encoding import CachedEncoder, digest_files
+from fewshot_gp.data.features.sets import ADAPTATION_SETS
 from fewshot_gp.encoders.registry import load_encoder
-from fewshot_gp.files import default_cache_dir
 from fewshot_gp.gp.kernels import unit
 
 

@@ -18,7 +18,7 @@ import torch
 
 from fewshot_gp.calibration.decisions import HeldOut
 from fewshot_gp.evaluation.callbacks import Outcome, Scoreboard
-from fewshot_gp.predictors.base import Prediction
+from fewshot_gp.records import Prediction
 from fewshot_gp.runs.cli import FewShotCLI
 from fewshot_gp.runs.lifecycle import run
 

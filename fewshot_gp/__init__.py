@@ -1,20 +1,24 @@
 """Bayesian few-shot image classification with Gaussian processes."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from fewshot_gp.version import __version__
+from fewshot_gp._released.paths import MovedModules
+from fewshot_gp._util.version import __version__
 
 if TYPE_CHECKING:
-    from fewshot_gp.estimator import GPEnsembleClassifier
-    from fewshot_gp.inference.classifier import ImageClassifier
+    from fewshot_gp.api.classifier import ImageClassifier
+    from fewshot_gp.api.estimator import GPEnsembleClassifier
 
 __all__ = ["GPEnsembleClassifier", "ImageClassifier", "__version__"]
+
+sys.meta_path.insert(0, MovedModules())  # First, or a folder that an upgrade left behind would pass for a package.
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that importing the package does not import torch.
-    modules = {"GPEnsembleClassifier": "estimator", "ImageClassifier": "inference.classifier"}
+    modules = {"GPEnsembleClassifier": "estimator", "ImageClassifier": "classifier"}
     if name in modules:
-        return getattr(importlib.import_module(f"fewshot_gp.{modules[name]}"), name)
+        return getattr(importlib.import_module(f"fewshot_gp.api.{modules[name]}"), name)
     raise AttributeError(f"module 'fewshot_gp' has no attribute '{name}'")

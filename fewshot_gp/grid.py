@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
+from fewshot_gp._util.startup import heavy_imports
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.grids import stages
-from fewshot_gp.grids.tasks import read_grid, read_plan, write_plan
+from fewshot_gp.experiments import stages
+from fewshot_gp.experiments.tasks import read_grid, read_plan, write_plan
 from fewshot_gp.runs.console import command
 from fewshot_gp.runs.launch import launch
-from fewshot_gp.startup import heavy_imports
 
 
 def main(args: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from fewshot_gp.startup import heavy_imports
+from fewshot_gp._util.startup import heavy_imports
 
 
 def _path(text: str) -> Path:
@@ -35,7 +35,7 @@ def main(args: list[str] | None = None) -> None:
     options = parser.parse_intermixed_args(args)
 
     with heavy_imports():
-        from fewshot_gp.inference.command import predict
+        from fewshot_gp.api.command import predict
         from fewshot_gp.runs.console import command
 
     with command(stopped="Stopped before the end. No file was written."):

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from fewshot_gp.comparison.report import METRICS, write_report
 from fewshot_gp.errors import FewShotError, explain
+from fewshot_gp.experiments.report import METRICS, write_report
 
 
 def main(args: list[str] | None = None) -> None:

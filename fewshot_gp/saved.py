@@ -9,14 +9,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fewshot_gp import rivals  # noqa: F401  (importing a predictor registers its kind)
+import fewshot_gp.models.baselines
+import fewshot_gp.models.cdkt.predictor
+import fewshot_gp.models.ensemble.paper  # noqa: F401  (importing a predictor registers its kind)
+from fewshot_gp._util.files import atomic, file_digest, read_versioned, write_json
+from fewshot_gp._util.version import __version__
 from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError, brief, choose, listing
-from fewshot_gp.files import atomic, file_digest, read_versioned, write_json
-from fewshot_gp.predictors import cdkt, gp_ensemble, paper_gp  # noqa: F401
-from fewshot_gp.predictors.base import PREDICTORS, Predictor
-from fewshot_gp.version import __version__
+from fewshot_gp.models.predictor import PREDICTORS, Predictor
+from fewshot_gp.records import EncoderRecord, ImageRecord
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
@@ -29,22 +31,6 @@ def read_description(folder: Path) -> dict[str, Any]:
     if not (folder / _DESCRIPTION).is_file():
         raise FewShotError(f"{folder} is not a saved model: it has no {_DESCRIPTION}. Give a run's model/ folder.")
     return read_versioned(folder / _DESCRIPTION, FORMAT_VERSION)
-
-
-@dataclass(frozen=True)
-class EncoderRecord:
-    """A frozen encoder is stored as its name and the SHA-256 of its weights, which a feature file does not give."""
-
-    name: str
-    weights_sha256: str | None
-
-
-@dataclass(frozen=True)
-class ImageRecord:
-    """A training image's path as it was given and, for a user's own image, the SHA-256 of its pixels."""
-
-    name: str
-    pixels_sha256: str | None
 
 
 @dataclass

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from fewshot_gp.data.episodic_sets import EPISODIC_SETS
+from fewshot_gp.data.episodic.sets import EPISODIC_SETS
 from fewshot_gp.encoders.registry import LOADERS
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.methods import METHODS

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fewshot_gp.gp.examples import Examples, Features, concatenate
+from fewshot_gp.records import Examples, Features, concatenate
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200), "yellow": (200, 200, 40)}
 

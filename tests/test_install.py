@@ -27,7 +27,7 @@ def test_the_wheel_holds_every_module_and_config(installed):
     def files(folder, pattern):
         return {path.relative_to(folder) for path in folder.rglob(pattern)}
 
-    for pattern in ("*.py", "*.jinja", "comparison/*.yaml"):
+    for pattern in ("*.py", "*.jinja", "experiments/*.yaml"):
         assert files(installed / "fewshot_gp", pattern) == files(PROJECT / "fewshot_gp", pattern)
     assert files(installed / "fewshot_gp/configs", "*.yaml") == files(PROJECT / "configs", "*.yaml")
 

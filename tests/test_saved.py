@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.gp.examples import Features
-from fewshot_gp.images import ImageFormat
-from fewshot_gp.predictors.cdkt import CDKTPredictor
-from fewshot_gp.predictors.ensemble_tuner import EnsembleTuner
-from fewshot_gp.predictors.episodic import Calibration, Tasks
-from fewshot_gp.saved import EncoderRecord, SavedModel
+from fewshot_gp.models.cdkt.predictor import CDKTPredictor
+from fewshot_gp.models.ensemble.tuner import EnsembleTuner
+from fewshot_gp.models.episodic import Calibration
+from fewshot_gp.records import EncoderRecord, Features, Tasks
+from fewshot_gp.saved import SavedModel
 from tests.fakes import clusters
 
 

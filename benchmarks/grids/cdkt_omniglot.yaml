@@ -1,4 +1,4 @@
-# CDKT and its rivals after 1,000 episodes, for docs/results.md.
+# CDKT and its baselines after 1,000 episodes, for docs/results.md.
 configs: [cdkt_omniglot.yaml]
 seeds: [0]
 set: {trainer.max_epochs: 2, data.episodes_per_epoch: 500, data.val_episodes: 150, data.test_episodes: 600}

@@ -1,4 +1,4 @@
-# The ensemble and the rivals that need no CLIP, for docs/results.md. Name a feature file with --data.path.
+# The ensemble and the baselines that need no CLIP, for docs/results.md. Name a feature file with --data.path.
 configs: [gp_features.yaml]
 shots: [4, 16]
 seeds: [0, 1, 2]

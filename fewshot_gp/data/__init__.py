@@ -1,1 +1,1 @@
-"""Data sets, splits, episodes, caches and DataModules."""
+"""From files to labelled images, features and episodes."""

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fewshot_gp.images import is_image
-from fewshot_gp.text import composed
+from fewshot_gp._util.text import composed
+from fewshot_gp.encoders.images import is_image
 
 # With every name that starts with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}

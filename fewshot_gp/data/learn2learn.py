@@ -14,19 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fewshot_gp.data.episodes import DrawnEpisode, EpisodeShape
-from fewshot_gp.data.episodic_layouts import Groups
-from fewshot_gp.data.episodic_sets import EPISODIC_SETS, EpisodicSet, checked_splits
-from fewshot_gp.data.image_store import open_store
+from fewshot_gp._util.files import default_cache_dir
+from fewshot_gp._util.seeding import generator
+from fewshot_gp.data.episodic.cache import open_store
+from fewshot_gp.data.episodic.layouts import Groups
+from fewshot_gp.data.episodic.samplers import DrawnEpisode, EpisodeShape
+from fewshot_gp.data.episodic.sets import EPISODIC_SETS, EpisodicSet, checked_splits
 from fewshot_gp.data.splits import STAGES, Split
+from fewshot_gp.encoders.images import ImageFormat, ImageRef, PackedImage, image_digest, read_image
 from fewshot_gp.errors import FewShotError, choose
-from fewshot_gp.files import default_cache_dir
-from fewshot_gp.images import ImageFormat, ImageRef, PackedImage, image_digest, read_image
-from fewshot_gp.seeding import generator
 
 _TASKS_A_CLASS = 4  # So many tasks, for each class of the data set, show which classes a Taskset uses.
 
@@ -104,11 +103,16 @@ def _innermost(source: Any) -> Any:
 @contextmanager
 def _seeded(stream: np.random.Generator) -> Iterator[None]:
     """learn2learn and torchvision draw from the global generators."""
-    with isolate_rng(include_cuda=False):
-        random.seed(seed := int(stream.integers(2**32)))
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed := int(stream.integers(2**32)))
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
         yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])
 
 
 def _class_name(prefix: str, label: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fewshot_gp.data.folders import images_in, images_under, subfolders
-from fewshot_gp.data.screening import Screen
+from fewshot_gp.data.own.screening import Screen
 from fewshot_gp.data.splits import Split, plain_name
 from fewshot_gp.errors import FewShotError, suggestion
 

@@ -10,9 +10,9 @@ from typing import Generic, Self, TypeVar
 
 import numpy as np
 
+from fewshot_gp._util.seeding import generator
+from fewshot_gp.encoders.images import ImageRef
 from fewshot_gp.errors import DEPARTURE, FewShotError, listing
-from fewshot_gp.images import ImageRef
-from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fewshot_gp._util.files import value_digest
 from fewshot_gp.encoders.settings import keep_first_layers_exact
-from fewshot_gp.files import value_digest
 
 
 def channels_last(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

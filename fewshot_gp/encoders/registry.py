@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fewshot_gp.download import Source, ensure_present
+from fewshot_gp._util.download import Source, ensure_present
+from fewshot_gp._util.files import default_cache_dir
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError, brief, suggestion
-from fewshot_gp.files import default_cache_dir
 
 _RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),

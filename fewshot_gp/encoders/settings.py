@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from fewshot_gp._util.private_apis import cpu_has_bfloat16
 from fewshot_gp.errors import choose
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -87,6 +88,4 @@ def native_precisions(device: torch.device) -> list[str]:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return ["float16"] * (major >= 7) + ["bfloat16"] * (major >= 8) + ["float32"]
-    # Every CPU with AMX has these instructions too. torch reaches both through oneDNN.
-    has_bfloat16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    return ["bfloat16"] * has_bfloat16 + ["float32"]
+    return ["bfloat16"] * (torch.backends.mkldnn.is_available() and cpu_has_bfloat16()) + ["float32"]

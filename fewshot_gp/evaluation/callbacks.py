@@ -11,7 +11,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from fewshot_gp import ranks
+from fewshot_gp._util import ranks
 from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.evaluation.calibration_metrics import (
     ExpectedCalibrationError,
@@ -22,7 +22,8 @@ from fewshot_gp.evaluation.calibration_metrics import (
 from fewshot_gp.evaluation.decision_metrics import ConfidentMistakes, Histogram, Share
 from fewshot_gp.evaluation.metrics import Accuracy, BrierScore, EpisodeSpread, NegativeLogLikelihood
 from fewshot_gp.evaluation.ranking_metrics import RiskCoverage, Separation
-from fewshot_gp.predictors.base import Prediction, Predictor
+from fewshot_gp.models.predictor import Predictor
+from fewshot_gp.records import Prediction
 
 log = logging.getLogger(__name__)
 

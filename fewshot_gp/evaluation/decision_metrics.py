@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from fewshot_gp.calibration.folds import rank_in_class
 from fewshot_gp.evaluation.metrics import Collecting, checked
-from fewshot_gp.gp.ensemble.folds import rank_in_class
 
 _HISTOGRAM_BINS = 20
 

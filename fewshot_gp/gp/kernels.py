@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from fewshot_gp._released.members import former_names
+
 
 def unit(x: Tensor) -> Tensor:
     """Rows scaled to length 1, [..., D]. An all-zero row stays zero."""
     return normalize(x, dim=-1)
 
 
-def spherical_rbf(cosines: Tensor, sharpness: Tensor | float, out: Tensor | None = None) -> Tensor:
+@former_names("sharpness")
+def spherical_rbf(cosines: Tensor, inverse_temperature: Tensor | float, out: Tensor | None = None) -> Tensor:
     """`k = exp(β (cos − 1))`, element by element: for unit rows, the RBF kernel with length `β^(−1/2)`."""
-    return torch.sub(cosines, 1, out=out).mul_(sharpness).exp_()
+    return torch.sub(cosines, 1, out=out).mul_(inverse_temperature).exp_()
 
 
 class RadialKernel(ABC):

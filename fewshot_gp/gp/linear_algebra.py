@@ -1,4 +1,4 @@
-"""Batched Cholesky factors and their solves."""
+"""Class means, and batched Cholesky factors with their solves."""
 
 import math
 
@@ -16,3 +16,13 @@ def factor(matrix: Tensor, ridge: Tensor | float) -> Tensor:
 def whiten(lower: Tensor, columns: Tensor) -> Tensor:
     """`L⁻¹ X` for `X` [..., N, M]."""
     return torch.linalg.solve_triangular(lower, columns, upper=False)
+
+
+# Unit rows that differ from their class mean by less than this, squared, differ by rounding alone.
+NO_SCATTER = 1e-10
+
+
+def class_means(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """The mean row of each class: [N, D] and [N] to [C, D]. Every class must have a row."""
+    members = rows.new_zeros(classes, len(rows)).scatter_(0, labels[None], 1)
+    return members @ rows / members.sum(1, keepdim=True)

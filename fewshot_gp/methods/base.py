@@ -7,14 +7,16 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from fewshot_gp.data.base import FewShotData
+from fewshot_gp._released.members import define_under_both_names, former_names
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.predictors.base import Predictor
+from fewshot_gp.methods.data import FewShotData
+from fewshot_gp.models.predictor import Predictor
 from fewshot_gp.saved import SavedModel
 
 CHECKPOINT_VERSION = 1
 
 
+@former_names("adopt")
 class Method(LightningModule, ABC):
     """Subclass `FrozenFeatureMethod` or `EpisodicMethod`, not this. A method's `__init__` is its `model.*` keys."""
 
@@ -31,6 +33,10 @@ class Method(LightningModule, ABC):
 
     shares_fit: ClassVar[bool] = True
     """Whether all of a run's processes fit together. If not, the first fits alone."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        define_under_both_names(cls)
 
     @classmethod
     def keys_from(cls) -> type:
@@ -60,7 +66,7 @@ class Method(LightningModule, ABC):
         """After `fit`: the model to save, calibrated on held-out data."""
 
     @abstractmethod
-    def adopt(self, model: SavedModel) -> None:
+    def use_model(self, model: SavedModel) -> None:
         """Use `model` in `test`."""
 
     @property

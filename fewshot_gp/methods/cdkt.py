@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fewshot_gp.data.augmentation import AugmentationName
+from fewshot_gp.data.episodic.augmentation import AugmentationName
 from fewshot_gp.encoders.backbones import InputFormat
-from fewshot_gp.gp import mean_field
-from fewshot_gp.gp.logistic_softmax import expected_log_likelihood, log_predictive_probabilities
-from fewshot_gp.methods.cdkt_recipes import Average, Bound, Objective, settle
 from fewshot_gp.methods.episodic import EpisodicMethod
-from fewshot_gp.predictors.cdkt import SHARED_KEYS, CDKTPredictor
-from fewshot_gp.predictors.episodic import Tasks
-from fewshot_gp.predictors.recipes import RecipeName
+from fewshot_gp.models.cdkt import mean_field
+from fewshot_gp.models.cdkt.likelihood import expected_log_likelihood, log_predictive_probabilities
+from fewshot_gp.models.cdkt.predictor import SHARED_KEYS, CDKTPredictor
+from fewshot_gp.models.cdkt.recipes import Average, Bound, Objective, settle
+from fewshot_gp.models.ensemble.recipes import RecipeName
+from fewshot_gp.records import Tasks
 
 
 class CDKT(EpisodicMethod[CDKTPredictor]):

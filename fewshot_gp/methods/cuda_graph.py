@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewshot_gp._util.private_apis import scale_each
+
 _WARM_UP = 3
 
 
@@ -58,4 +60,4 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *torch._foreach_mul(ctx.gradients, weight)
+        return None, None, *scale_each(ctx.gradients, weight)

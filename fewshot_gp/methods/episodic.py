@@ -12,26 +12,27 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
-from fewshot_gp import ranks
+from fewshot_gp._util import ranks
+from fewshot_gp._util.private_apis import has_communication_hook
+from fewshot_gp._util.seeding import generator
 from fewshot_gp.calibration.decisions import HeldOut
-from fewshot_gp.calibration.fitting import fit_temperature
-from fewshot_gp.calibration.links import log_softmax_link
-from fewshot_gp.data.augmentation import AugmentationName
-from fewshot_gp.data.base import FewShotData
-from fewshot_gp.data.episodic_data import EpisodicData, EvaluationBatch, Minibatch, TrainingBatch
+from fewshot_gp.calibration.links import fit_temperature, log_softmax_link
+from fewshot_gp.data.episodic.augmentation import AugmentationName
 from fewshot_gp.data.outliers import UNKNOWN
 from fewshot_gp.encoders.backbones import Head, InputFormat, build_backbone, frozen_encoder, is_pretrained, is_timm
+from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.errors import FewShotError, listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.evaluation.metrics import checked
-from fewshot_gp.images import ImageFormat
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.cuda_graph import GraphedLoss
+from fewshot_gp.methods.data import FewShotData
+from fewshot_gp.methods.episodic_data import EpisodicData, EvaluationBatch, Minibatch, TrainingBatch
 from fewshot_gp.methods.loss_log import LossLog, diverged
 from fewshot_gp.methods.weight_average import WeightAverage
-from fewshot_gp.predictors.episodic import Calibration, EpisodicPredictor, Tasks
+from fewshot_gp.models.episodic import Calibration, EpisodicPredictor
+from fewshot_gp.records import Tasks
 from fewshot_gp.saved import SavedModel
-from fewshot_gp.seeding import generator
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,7 @@ class EpisodicMethod(Method, Generic[P]):
         assert isinstance(data, EpisodicData)
         saved.require_encoders(data.stores.encoders)
         self.data = data
-        self.adopt(saved)
+        self.use_model(saved)
         if seen := sorted({*data.classes["val"], *data.classes["test"]}.intersection(self.tested.trained_classes)):
             log.warning(
                 f"The model was trained on classes with the names of these validation and test classes: "
@@ -147,8 +148,8 @@ class EpisodicMethod(Method, Generic[P]):
     def on_fit_start(self) -> None:
         self._losses = LossLog(self)
         self._graph: GraphedLoss | None = None
-        if isinstance(wrapper := self.trainer.strategy.model, DistributedDataParallel) and not wrapper._comm_hooks:
-            wrapper.register_comm_hook(None, ranks.average_gradients)
+        if isinstance(ddp := self.trainer.strategy.model, DistributedDataParallel) and not has_communication_hook(ddp):
+            ddp.register_comm_hook(None, ranks.average_gradients)
 
     def on_train_start(self) -> None:
         if self.average is not None:
@@ -228,7 +229,7 @@ class EpisodicMethod(Method, Generic[P]):
         encoders, encoding = list(self.data.stores.encoders), self.data.encoding
         return SavedModel(self.name, self.tested, encoders=encoders, validation=validation, encoding=encoding)
 
-    def adopt(self, model: SavedModel) -> None:
+    def use_model(self, model: SavedModel) -> None:
         self.predictor, self.average = cast(P, model.predictor), None
 
     def on_test_start(self) -> None:

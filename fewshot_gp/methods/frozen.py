@@ -9,16 +9,15 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fewshot_gp.data.base import FewShotData
-from fewshot_gp.data.feature_data import FeatureBatch, FeatureData
+from fewshot_gp._util.progress import without_messages
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.evaluation.callbacks import Outcome
-from fewshot_gp.gp.examples import Examples
 from fewshot_gp.methods.base import Method
-from fewshot_gp.predictors.base import FeaturePredictor
-from fewshot_gp.predictors.memory import ProblemSize, require_fit
-from fewshot_gp.predictors.tuner import Tuner
-from fewshot_gp.progress import without_messages
+from fewshot_gp.methods.data import FewShotData
+from fewshot_gp.methods.feature_data import FeatureBatch, FeatureData
+from fewshot_gp.models.memory import ProblemSize, require_fit
+from fewshot_gp.models.predictor import FeaturePredictor, Tuner
+from fewshot_gp.records import Examples
 from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class FrozenFeatureMethod(Method):
     def bytes_needed(self, size: ProblemSize) -> int:
         """The fit's peak memory. This is a linear method's: a few copies of the features, and two D × D matrices."""
         width = sum(size.widths)
-        return size.bytes_a_number * (4 * (size.rows + size.validation_rows) * (width + size.classes) + 2 * width**2)
+        return size.itemsize * (4 * (size.rows + size.validation_rows) * (width + size.classes) + 2 * width**2)
 
     def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:
         assert isinstance(data, FeatureData)
@@ -58,7 +57,7 @@ class FrozenFeatureMethod(Method):
 
         def admit(size: ProblemSize) -> None:
             if trainer is not None:
-                size = size._replace(bytes_a_number=_dtype(trainer.precision).itemsize)
+                size = size._replace(itemsize=_dtype(trainer.precision).itemsize)
                 require_fit(self.bytes_needed(size), size, trainer.strategy.root_device)
 
         data.wants_validation, data.admit = self.uses_validation, admit
@@ -87,7 +86,7 @@ class FrozenFeatureMethod(Method):
             saved.require_encoders(source.encoders)
         if data.own is not None:
             trained = {image.pixels_sha256 for image in saved.images}
-            if seen := [path for path in source.images["test"] if data.own.screened.looks[path].digest in trained]:
+            if seen := [path for path in source.images["test"] if data.own.screened.hashes[path].digest in trained]:
                 log.warning(f"The model was fitted on {len(seen):,} of the test images, so its figures are too good.")
         row = data.test.features.select(slice(1)).to(trainer.strategy.root_device)
         try:
@@ -131,7 +130,7 @@ class FrozenFeatureMethod(Method):
             encoding=self.data.encoding,
         )
 
-    def adopt(self, model: SavedModel) -> None:
+    def use_model(self, model: SavedModel) -> None:
         self.predictor = cast(FeaturePredictor, model.predictor)
 
     @property

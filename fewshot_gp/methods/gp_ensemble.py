@@ -7,15 +7,15 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from fewshot_gp.data.base import FewShotData
 from fewshot_gp.errors import DEPARTURE
-from fewshot_gp.gp.ensemble.paper import Kernel, Lengths, Mean, Objective
-from fewshot_gp.gp.examples import Examples
+from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
-from fewshot_gp.predictors.exact_gp import ExactGPPredictor
-from fewshot_gp.predictors.memory import ProblemSize
-from fewshot_gp.predictors.recipes import Recipe, RecipeName
-from fewshot_gp.predictors.tuner import Tuner
+from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective
+from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
+from fewshot_gp.models.ensemble.recipes import Recipe, RecipeName
+from fewshot_gp.models.memory import ProblemSize
+from fewshot_gp.models.predictor import Tuner
+from fewshot_gp.records import Examples
 
 log = logging.getLogger(__name__)
 

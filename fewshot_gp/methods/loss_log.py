@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from fewshot_gp import ranks
+from fewshot_gp._util import ranks
 from fewshot_gp.methods.base import Method
 
 

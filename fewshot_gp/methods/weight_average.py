@@ -1,7 +1,8 @@
 """A running average of a network's weights. torch's and Lightning's own read a counter from the GPU in each step."""
 
-import torch
 from torch import nn
+
+from fewshot_gp._util.private_apis import move_each_towards
 
 
 class WeightAverage:
@@ -19,4 +20,4 @@ class WeightAverage:
         )
 
     def update(self, step: int) -> None:
-        torch._foreach_lerp_(self.average, self.trained, max(9 / (step + 9), 1 / self.steps))
+        move_each_towards(self.average, self.trained, max(9 / (step + 9), 1 / self.steps))

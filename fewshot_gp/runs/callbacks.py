@@ -6,7 +6,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import ProgressBar
 
-from fewshot_gp.progress import progress
+from fewshot_gp._util.progress import progress
 
 
 class ValidateLastStep(Callback):

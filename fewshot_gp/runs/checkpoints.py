@@ -14,9 +14,9 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from fewshot_gp import ranks
+from fewshot_gp._util import ranks
+from fewshot_gp._util.files import atomic
 from fewshot_gp.errors import brief
-from fewshot_gp.files import atomic
 from fewshot_gp.runs.stopping import Stopped
 
 log = logging.getLogger(__name__)

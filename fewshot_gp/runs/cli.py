@@ -12,11 +12,13 @@ from pytorch_lightning import Callback, Trainer, seed_everything
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from fewshot_gp._util.private_apis import WithoutSeeding, leave_signals_alone
+from fewshot_gp._util.version import __version__
 from fewshot_gp.calibration.decisions import Policy
-from fewshot_gp.data.base import FewShotData
 from fewshot_gp.errors import FewShotError, brief, choose, listing
 from fewshot_gp.methods import METHODS
 from fewshot_gp.methods.base import Method
+from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.checkpoints import WholeCheckpoints
 from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_names
@@ -25,7 +27,6 @@ from fewshot_gp.runs.folder import RunFolder, experiment_name
 from fewshot_gp.runs.from_model import GivenModel
 from fewshot_gp.runs.keys import SUPPLIED, check_keys, plain_type_error, sections_of
 from fewshot_gp.runs.tracking import name_wandb_runs
-from fewshot_gp.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class _Parser(LightningArgumentParser):
         raise FewShotError(plain_type_error(message)) from ex
 
 
-class FewShotCLI(LightningCLI):
+class FewShotCLI(WithoutSeeding, LightningCLI):
     """Parses the arguments, and builds `model`, `datamodule` and `folder`. Nothing is written yet."""
 
     model: Method
@@ -112,8 +113,6 @@ class FewShotCLI(LightningCLI):
         self.config = parser.parse_args(self.words)
         if self.given is not None:
             self.given.settle(self.config, parser.get_defaults())
-
-    def _set_seed(self) -> None:
         if not 0 <= self.config.seed < _SEEDS:
             raise FewShotError(f"seed must be from 0 to {_SEEDS - 1}, but it is {self.config.seed}.")
         seed_everything(self.config.seed, verbose=False)
@@ -173,8 +172,7 @@ class FewShotCLI(LightningCLI):
         except (MisconfigurationException, ValueError, RuntimeError) as error:
             raise refused_by_lightning(error) from error
         trainer.strategy.checkpoint_io = WholeCheckpoints()
-        # Lightning's handlers save and talk to other processes in mid-step, and exit with 0. See `stopping`.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        leave_signals_alone(trainer)  # See `stopping`.
         return trainer
 
 

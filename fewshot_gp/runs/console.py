@@ -65,8 +65,8 @@ def collect_warnings() -> Iterator[Warnings]:
 @contextmanager
 def muted(mute: bool) -> Iterator[None]:
     """For a process that would only repeat the first one's messages. It still prints an error of its own."""
-    from fewshot_gp.progress import without_messages  # These need torch, and a grid's own process goes without.
-    from fewshot_gp.ranks import SharedError
+    from fewshot_gp._util.progress import without_messages  # These need torch, and a grid's own process goes without.
+    from fewshot_gp._util.ranks import SharedError
 
     if not mute:
         yield

@@ -10,7 +10,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from fewshot_gp.files import read_text, write_text
+from fewshot_gp._util.files import read_text, write_text
 
 _ROWS_AT_ONCE = 100
 

@@ -9,9 +9,17 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from fewshot_gp._util.files import (
+    read_json,
+    read_versioned,
+    remove,
+    remove_leftovers,
+    value_digest,
+    write_json,
+    write_text,
+)
+from fewshot_gp._util.version import __version__
 from fewshot_gp.errors import FewShotError, brief, explain, listing
-from fewshot_gp.files import read_json, read_versioned, remove, remove_leftovers, value_digest, write_json, write_text
-from fewshot_gp.version import __version__
 
 FORMAT_VERSION = 1
 RECORD, METRICS, CURVES = "run.json", "metrics.json", "curves.json"

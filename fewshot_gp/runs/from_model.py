@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from fewshot_gp._util.files import value_digest
 from fewshot_gp.encoders.backbones import frozen_encoder
 from fewshot_gp.errors import FewShotError, listing
-from fewshot_gp.files import value_digest
 from fewshot_gp.runs.config_files import ConfigFile, Flag
 from fewshot_gp.saved import read_description
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Literal
 
-from fewshot_gp.startup import heavy_imports
+from fewshot_gp._util.startup import heavy_imports
 
 
 def launch(name: Literal["train", "prepare"], args: list[str] | None) -> None:

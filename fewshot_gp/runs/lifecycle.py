@@ -11,7 +11,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from fewshot_gp import ranks
+from fewshot_gp._util import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.callbacks import LabelBoard, OutlierBoard, Scoreboard
 from fewshot_gp.runs.callbacks import Stopwatch, ValidateLastStep, WholeRunProgress
@@ -138,7 +138,7 @@ class _Run:
         """Test the model as it was saved. Returns the seconds that this took."""
         trainer, start = self.trainer, time.perf_counter()
         with ranks.together():
-            self.model.adopt(SavedModel.load(self.folder.model, trainer.strategy.root_device))
+            self.model.use_model(SavedModel.load(self.folder.model, trainer.strategy.root_device))
         if not self.data.has_test:
             return time.perf_counter() - start
         if trainer.limit_test_batches != 1.0 or isinstance(trainer.limit_test_batches, int):

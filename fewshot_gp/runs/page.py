@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 from torch import Tensor
 
+from fewshot_gp._util.files import write_text
 from fewshot_gp.calibration.decisions import Policy
-from fewshot_gp.data.base import Answer, FewShotData
-from fewshot_gp.data.own_images import MISLABELLED, Finding
+from fewshot_gp.data.own.images import MISLABELLED, Finding
+from fewshot_gp.encoders.images import ImageRef, read_image
 from fewshot_gp.evaluation import plots
-from fewshot_gp.files import write_text
-from fewshot_gp.images import ImageRef, read_image
+from fewshot_gp.methods.data import Answer, FewShotData
 from fewshot_gp.runs.csv_log import read_training_logs
 
 _MISTAKES_SHOWN = 12

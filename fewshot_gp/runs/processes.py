@@ -20,7 +20,8 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from pytorch_lightning.utilities import rank_zero_only
 
-from fewshot_gp import ranks
+from fewshot_gp._util import ranks
+from fewshot_gp._util.private_apis import is_plain_ddp
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.runs.console import muted
 
@@ -36,7 +37,7 @@ def processes(trainer: Trainer, args: Sequence[str]) -> Iterator[None]:
         rank_zero_only.rank = 0  # type: ignore[attr-defined]  # srun's other tasks may be runs of their own.
         yield
         return
-    if type(strategy) is not DDPStrategy or strategy._start_method != "popen" or strategy._layer_sync:
+    if type(strategy) is not DDPStrategy or not is_plain_ddp(strategy):
         raise FewShotError(
             "Of Lightning's strategies only ddp works here, and batch norm stays within an episode. "
             "Remove trainer.strategy and trainer.sync_batchnorm."

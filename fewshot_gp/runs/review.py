@@ -5,9 +5,9 @@ import io
 import logging
 from pathlib import Path
 
-from fewshot_gp.data.own_images import MISLABELLED, Finding
-from fewshot_gp.files import write_text
-from fewshot_gp.text import to_cell
+from fewshot_gp._util.files import write_text
+from fewshot_gp._util.text import to_cell
+from fewshot_gp.data.own.images import MISLABELLED, Finding
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from PIL import Image
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import WandbLogger
 
+from fewshot_gp._util.files import read_text, write_text
 from fewshot_gp.errors import FewShotError, brief
-from fewshot_gp.files import read_text, write_text
 from fewshot_gp.runs.folder import RunFolder
 from fewshot_gp.runs.stopping import Stopped
 

@@ -1,4 +1,4 @@
-# The rivals' rows in the tables of Ke et al. (2023), each on the schedule of CDKT's ML.
+# The baselines' rows in the tables of Ke et al. (2023), each on the schedule of CDKT's ML.
 seeds: [0, 1, 2]
 overlays:
   - methods/feature_transfer.yaml

@@ -1,4 +1,4 @@
-# The rivals that use CLIP alone, on the eleven data sets of Miao et al. (2024).
+# The baselines that use CLIP alone, on the eleven data sets of Miao et al. (2024).
 configs:
   - gp_imagenet.yaml
   - gp_caltech101.yaml

@@ -1,4 +1,4 @@
-# The rivals that use all three encoders, on the eleven data sets of Miao et al. (2024), and with ViT-B/16.
+# The baselines that use all three encoders, on the eleven data sets of Miao et al. (2024), and with ViT-B/16.
 overlays: [methods/ens_lp.yaml, methods/ens_lp_zero_shot.yaml, methods/ens_cafo.yaml]
 shots: [1, 2, 4, 8, 16]
 seeds: [0, 1, 2]

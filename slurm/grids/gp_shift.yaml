@@ -1,4 +1,4 @@
-# Miao et al.'s shifted and outlying test sets, with their calibration table, by both recipes and three rivals.
+# Miao et al.'s shifted and outlying test sets, with their calibration table, by both recipes and three baselines.
 overlays: [[], recipes/gp_paper.yaml, methods/ens_lp.yaml, methods/ens_lp_zero_shot.yaml, methods/ens_cafo.yaml]
 shots: [16]
 seeds: [0, 1, 2]

@@ -3,8 +3,7 @@ import torch
 from torch.nn.functional import softplus
 from torch.testing import assert_close
 
-from fewshot_gp.calibration.fitting import fit_softplus_link, fit_temperature
-from fewshot_gp.calibration.links import log_softplus_link
+from fewshot_gp.calibration.links import fit_softplus_link, fit_temperature, log_softplus_link
 
 
 @pytest.mark.parametrize("temperature", [1e-3, 1.0, 300.0])

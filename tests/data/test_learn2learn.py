@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 from torchvision.transforms.functional import pil_to_tensor
 
-from fewshot_gp.data.episodic_data import EpisodicData
-from fewshot_gp.data.episodic_sets import EPISODIC_SETS
+from fewshot_gp.data.episodic.sets import EPISODIC_SETS
 from fewshot_gp.data.learn2learn import ImageDataset, register
 from fewshot_gp.errors import FewShotError
+from fewshot_gp.methods.episodic_data import EpisodicData
 from tests import fakes
 from tests.commands import CDKT, metrics, table
 

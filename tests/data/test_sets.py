@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from fewshot_gp.data.adaptation_sets import ADAPTATION_SETS
-from fewshot_gp.data.episodic_sets import EPISODIC_SETS
+from fewshot_gp.data.episodic.sets import EPISODIC_SETS
+from fewshot_gp.data.features.sets import ADAPTATION_SETS
 from fewshot_gp.data.splits import warn_if_partial
 from fewshot_gp.errors import FewShotError
 

@@ -11,14 +11,14 @@ from fewshot_gp.gp.kernels import spherical_rbf, unit
 class Reference(gpytorch.models.ExactGP):
     """A weighted sum of RBF kernels over two slices of the input, with a linear mean."""
 
-    def __init__(self, x, y, slope, sharpness, weights, noise):
+    def __init__(self, x, y, slope, inverse_temperature, weights, noise):
         super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
         self.slope = slope
         parts = [gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(active_dims=d)) for d in ((0, 1, 2), (3, 4))]
         self.kernel = parts[0] + parts[1]
         self.double()
         for part, weight in zip(self.kernel.kernels, weights, strict=True):
-            part.outputscale, part.base_kernel.lengthscale = weight, sharpness**-0.5
+            part.outputscale, part.base_kernel.lengthscale = weight, inverse_temperature**-0.5
         self.likelihood.noise = noise
 
     def forward(self, x):
@@ -31,11 +31,13 @@ def test_mean_variance_and_marginal_likelihood_match_gpytorch(seed):
     x = torch.cat([unit(torch.randn(37, width).double()) for width in (3, 2)], 1)
     train, test = x[:30], x[30:]
     y, slopes = torch.eye(3).double()[torch.randint(3, (30,))], torch.randn(5, 3).double()
-    sharpness, noise, *weights = (torch.rand(4).double() * torch.tensor([5, 0.2, 1, 1]) + 0.01).unbind()
+    inverse_temperature, noise, *weights = (torch.rand(4).double() * torch.tensor([5, 0.2, 1, 1]) + 0.01).unbind()
 
     def kernel(a, b):
         slices = (slice(0, 3), slice(3, 5))
-        return sum(w * spherical_rbf(a[:, s] @ b[:, s].T, sharpness) for w, s in zip(weights, slices, strict=True))
+        return sum(
+            w * spherical_rbf(a[:, s] @ b[:, s].T, inverse_temperature) for w, s in zip(weights, slices, strict=True)
+        )
 
     residuals = y - train @ slopes
     posterior = condition(kernel(train, train), residuals, noise)
@@ -45,7 +47,7 @@ def test_mean_variance_and_marginal_likelihood_match_gpytorch(seed):
     covariance = posterior.covariance(kernel(test, train), kernel(test, test))
 
     for c in range(3):
-        model = Reference(train, y[:, c], slopes[:, c], sharpness, weights, noise)
+        model = Reference(train, y[:, c], slopes[:, c], inverse_temperature, weights, noise)
         latent = model.eval()(test)
         assert_close(mean[:, c], latent.mean, rtol=0, atol=1e-9)
         assert_close(variance, latent.variance, rtol=0, atol=1e-9)

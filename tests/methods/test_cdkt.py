@@ -5,15 +5,15 @@ import torch
 from pytorch_lightning import Trainer
 from torch.testing import assert_close
 
-from fewshot_gp.data.episodes import EpisodeShape
-from fewshot_gp.data.episodic_data import EpisodicData
+from fewshot_gp.data.episodic.samplers import EpisodeShape
 from fewshot_gp.encoders.backbones import FeatureFormat
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.gp import mean_field
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
-from fewshot_gp.gp.logistic_softmax import log_likelihood
 from fewshot_gp.methods import CDKT
+from fewshot_gp.methods.episodic_data import EpisodicData
 from fewshot_gp.methods.weight_average import WeightAverage
+from fewshot_gp.models.cdkt import mean_field
+from fewshot_gp.models.cdkt.likelihood import log_likelihood
 
 OBJECTIVES = [
     {"ml_bound": "augmented"},

@@ -4,8 +4,8 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
-from fewshot_gp.data.episodes import EpisodeShape
-from fewshot_gp.images import ImageFormat
+from fewshot_gp.data.episodic.samplers import EpisodeShape
+from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.methods import CDKT, METHODS
 
 

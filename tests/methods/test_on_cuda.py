@@ -3,8 +3,8 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch.testing import assert_close
 
-from fewshot_gp.data.episodic_data import EpisodicData
 from fewshot_gp.methods import CDKT, METHODS
+from fewshot_gp.methods.episodic_data import EpisodicData
 from tests import commands
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -77,7 +77,7 @@ def test_images_kept_on_the_device_are_those_that_the_host_would_send(data_root,
         return items.ndim, data.stores.training_inputs(items, plans)
 
     kept = first_episode()
-    monkeypatch.setattr("fewshot_gp.data.episode_stores._RESIDENT_SHARE", 0)
+    monkeypatch.setattr("fewshot_gp.data.episodic.stores._RESIDENT_SHARE", 0)
     sent = first_episode()
     assert (kept[0], sent[0]) == (1, 4)
     assert torch.equal(kept[1], sent[1])

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+from fewshot_gp._released.members import RENAMED
 from tests.examples import check_example
 from tests.released.world import ARCHIVE
 
@@ -31,7 +32,8 @@ def test_a_module_has_its_names_and_they_take_their_arguments(path):
         value = functools.reduce(getattr, name.split("."), module)
         for args, keywords in calls(parameters) if parameters else ():
             try:
-                inspect.signature(value).bind(*args, **keywords)
+                translates = hasattr(value, "__wrapped__") or any(hasattr(value, old) for old in RENAMED)
+                inspect.signature(value).bind(*args, **{RENAMED.get(k, k) if translates else k: 0 for k in keywords})
             except TypeError as error:
                 pytest.fail(f"{path}.{name}: {error}")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fewshot_gp import GPEnsembleClassifier, grid, report
-from fewshot_gp.predictors.base import PREDICTORS
+from fewshot_gp.models.predictor import PREDICTORS
 from tests.commands import metrics, snapshot, table
 from tests.released import world
 

@@ -9,14 +9,14 @@ from unittest.mock import patch
 import numpy as np
 import open_clip
 import torch
+from fewshot_gp.gp.examples import Features
+from fewshot_gp.predictors.episodic import Tasks
 from safetensors.torch import save_file
 
 from fewshot_gp import ImageClassifier
 from fewshot_gp.encoders.backbones import BACKBONES
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.encoders.registry import LOADERS
-from fewshot_gp.gp.examples import Features
-from fewshot_gp.predictors.episodic import Tasks
 from fewshot_gp.saved import SavedModel
 from fewshot_gp.train import main
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fewshot_gp import GPEnsembleClassifier
-from fewshot_gp.comparison.report import write_report
+from fewshot_gp.experiments.report import write_report
 from fewshot_gp.saved import SavedModel
 from tests import fakes
 from tests.commands import QUICK, metrics, own_folder, snapshot, table

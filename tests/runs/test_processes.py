@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fewshot_gp import ranks
-from fewshot_gp.data.base import Batches
+from fewshot_gp._util import ranks
 from fewshot_gp.methods.base import Method
+from fewshot_gp.methods.data import Batches
 from tests.commands import QUICK, ensemble, metrics
 from tests.nccl import refusing_host_tensors
 
@@ -130,7 +130,7 @@ def test_a_killed_process_ends_the_run(refused, monkeypatch):
 
 
 def test_episodes_are_shared_evenly_or_not_at_all(data_root, monkeypatch, caplog):
-    from fewshot_gp.data.episodic_data import EpisodicData
+    from fewshot_gp.methods.episodic_data import EpisodicData
 
     def data(**keys):
         return EpisodicData("cub", queries=3, image_size=16, root=str(data_root), download=False, **keys)

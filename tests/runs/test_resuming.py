@@ -84,7 +84,7 @@ def test_a_run_stopped_after_every_single_step_ends_the_same(args, train, stoppe
 
 
 @pytest.mark.parametrize("method", ["abml", "ls_gibbs", "baseline_pp"])
-def test_rivals_that_draw_numbers_or_minibatches_resume_exactly(method, train, stopped):
+def test_baselines_that_draw_numbers_or_minibatches_resume_exactly(method, train, stopped):
     args = [*CDKT, "--method", method, "--data.val_episodes", 2, "--data.test_episodes", 2]
     train(*args, "--output_dir", "whole")
     assert stopped(*args, "--output_dir", "broken", step=1)

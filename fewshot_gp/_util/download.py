@@ -1,0 +1,126 @@
+"""Fetching data and weights, whole or not at all."""
+
+import hashlib
+import logging
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+from filelock import FileLock
+
+from fewshot_gp._util.progress import progress
+from fewshot_gp.errors import FewShotError, brief
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = (10, 60)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file or folder of a data set, and where it comes from.
+
+    Attributes:
+        target: Its place under the data root.
+        url: Its address, or None if users must get it themselves.
+        md5: The download's checksum, where one is published.
+        archive: `zip` or `gztar`, if the download is an archive.
+        member: The folder in that archive that becomes `target`.
+        hint: Where users get it, if there is no address.
+        inner: A `.tar.gz` inside the archive, if `member` is in that.
+    """
+
+    target: str
+    url: str | None = None
+    md5: str | None = None
+    archive: str | None = None
+    member: str = ""
+    hint: str = ""
+    inner: str | None = None
+
+    def instruction(self, root: Path) -> str:
+        if self.url is None:
+            return f"{root / self.target}: {self.hint}"
+        return f"{root / self.target}: " + (f"the folder {self.member} of {self.url}" if self.archive else self.url)
+
+
+def google_drive(file_id: str) -> str:
+    return f"https://drive.usercontent.google.com/download?id={file_id}&export=download&confirm=t"
+
+
+def ensure_present(title: str, sources: Sequence[Source], root: Path, download: bool, key: str = "data.root") -> None:
+    """Fetch whichever `sources` are missing under `root`, or say how to put them there. `key` sets `root`."""
+    missing = [source for source in sources if not (root / source.target).exists()]
+    if not missing:
+        return
+    advice = f"Point --{key} at the folder that holds it, or put these in place:\n" + "\n".join(
+        f"  {source.instruction(root.absolute())}" for source in missing
+    )
+    if not download or any(source.url is None for source in missing):
+        raise FewShotError(f"{title} is not in {root.absolute()}. {advice}")
+    root.mkdir(parents=True, exist_ok=True)
+    for source in missing:
+        with FileLock(root / f".{source.target.split('/')[0]}.lock"):
+            if (root / source.target).exists():  # A parallel run fetched it meanwhile.
+                continue
+            log.info(f"{root / source.target} is missing. Downloading {source.url}")
+            try:
+                _fetch(source, root)
+            except (
+                FewShotError,
+                requests.RequestException,
+                shutil.ReadError,
+                tarfile.TarError,
+                zipfile.BadZipFile,
+            ) as error:
+                raise FewShotError(
+                    f"{title} is not in {root.absolute()}, and its download failed: {brief(error)}\n{advice}"
+                ) from error
+
+
+def _fetch(source: Source, root: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=root, prefix=".download-") as scratch:
+        fetched = Path(scratch) / "download"
+        _save(source, fetched)
+        if source.archive:
+            unpacked = Path(scratch) / "unpacked"
+            if source.archive == "zip":
+                shutil.unpack_archive(fetched, unpacked, "zip")
+            else:
+                _untar(fetched, unpacked)
+            if source.inner:
+                _untar(unpacked / source.inner, unpacked)
+            fetched = unpacked / source.member
+            if not fetched.exists():
+                raise FewShotError(f"the archive has no {source.member}.")
+        (root / source.target).parent.mkdir(parents=True, exist_ok=True)
+        fetched.rename(root / source.target)
+
+
+def _untar(file: Path, folder: Path) -> None:
+    with tarfile.open(file) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has no filters.
+        archive.extractall(folder)
+
+
+def _save(source: Source, path: Path) -> None:
+    digest = hashlib.md5(usedforsecurity=False)
+    with requests.get(str(source.url), stream=True, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as stream:
+        response.raise_for_status()
+        size = int(response.headers.get("Content-Length", 0)) or None
+        with progress(f"Downloading {source.target}", "B", total=size, unit_scale=True) as bar:
+            for chunk in response.iter_content(1 << 20):
+                stream.write(chunk)
+                digest.update(chunk)
+                bar.update(len(chunk))
+    with path.open("rb") as stream:
+        # Servers answer a quota or a login with a page, and with status 200. No data file here starts with a tag.
+        if stream.read(512).lstrip().startswith(b"<"):
+            raise FewShotError("the server sent a web page instead of the file.")
+    if source.md5 and digest.hexdigest() != source.md5:
+        raise FewShotError(f"its MD5 sum is {digest.hexdigest()}, and should be {source.md5}.")

@@ -1,0 +1,68 @@
+"""What a model says of one image."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from fewshot_gp.api.heads import Head, Judgement
+from fewshot_gp.calibration.decisions import Policy
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An unreadable image has only its `path` and the `error`, and is abstained on.
+
+    Attributes:
+        path: None for an image that was given in memory.
+        label: The likeliest class, also when abstaining.
+        confidence: Its probability.
+        uncertainty: The variance's rank among held-out images, from 0 to 1. Without one, 1 − confidence.
+        abstain: Whether it is too doubtful or too unfamiliar to rely on.
+        variance: The posterior variance, if the method has one.
+        set: The conformal set, from the likeliest class.
+        top: The likeliest classes, and their probabilities.
+        examples: The labelled images that weighed most.
+        calibrated: False where no labelled image could be held out for a task of this shape.
+    """
+
+    path: str | None
+    label: str | None = None
+    confidence: float | None = None
+    uncertainty: float | None = None
+    abstain: bool = True
+    variance: float | None = None
+    set: list[str] = field(default_factory=list)
+    top: dict[str, float] = field(default_factory=dict)
+    examples: list[str] = field(default_factory=list)
+    calibrated: bool | None = None
+    error: str | None = None
+
+
+def answers(
+    paths: list[str | None], found: Judgement, head: Head, policy: Policy, top: int, examples: int
+) -> Iterator[Answer]:
+    probabilities, held_out, names = found.probabilities.cpu(), head.held_out, head.classes
+    ordered, order = probabilities.sort(dim=1, descending=True, stable=True)
+    variance = torch.zeros(len(paths)) if found.variance is None else found.variance.cpu()
+    uncertainty = 1 - ordered[:, 0] if held_out.variance is None else held_out.variance.rank(variance)
+    abstains = held_out.abstains(probabilities, variance, policy.abstain_rate)
+    sets = held_out.sets(probabilities, policy.coverage).gather(1, order)
+    influence = torch.empty(len(paths), 0) if found.influence is None else found.influence
+    heaviest = influence.topk(min(examples, influence.shape[1])).indices.tolist()
+    for row, path in enumerate(paths):
+        likeliest: dict[str, float] = {}
+        for label, probability in zip(order[row, :top].tolist(), ordered[row].tolist(), strict=False):
+            likeliest[names[label]] = likeliest.get(names[label], 0) + probability  # ImageNet repeats two names.
+        yield Answer(
+            path=path,
+            label=names[order[row, 0]],
+            confidence=float(ordered[row, 0]),
+            uncertainty=float(uncertainty[row]),
+            abstain=bool(abstains[row]),
+            variance=None if found.variance is None else float(variance[row]),
+            set=[names[label] for label in order[row, sets[row]].tolist()],
+            top=likeliest,
+            examples=[head.images[number].name for number in heaviest[row]],
+            calibrated=head.calibrated,
+        )

@@ -1,0 +1,256 @@
+"""From a folder of images to predictions, in Python."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fewshot_gp._util.files import default_cache_dir
+from fewshot_gp.api.answers import Answer, answers
+from fewshot_gp.api.embedding import Batch, Item, Reader, Source, as_items, encode
+from fewshot_gp.api.feature_stream import FeatureStream
+from fewshot_gp.api.fitting import fit_ensemble
+from fewshot_gp.api.heads import FittedHead, Head, SupportHead
+from fewshot_gp.api.labelled import LabelledImages, NewImage, Place, Rows
+from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.data.features import prompts
+from fewshot_gp.data.features.networks import Networks
+from fewshot_gp.data.own.images import require_two_classes
+from fewshot_gp.data.own.screening import Screen
+from fewshot_gp.encoders.images import ImageFormat, UnreadableImage
+from fewshot_gp.encoders.settings import EncodingSettings, Precision, require_precision, settle
+from fewshot_gp.errors import FewShotError, choose
+from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
+from fewshot_gp.models.episodic import EpisodicPredictor
+from fewshot_gp.records import ImageRecord
+from fewshot_gp.saved import SavedModel
+
+log = logging.getLogger(__name__)
+
+ENCODERS = ("clip_vit_b16", "hf:facebook/dinov2-small")
+
+
+class ImageClassifier:
+    """The GP ensemble on image files; or, through `load`, any run's model.
+
+    Labelled images are class folders, a CSV file of path and label, or a mapping from labels to files and folders.
+
+    Args:
+        encoders: Their names. The first from open_clip also gives the prior, from the class names.
+        templates: Its prompts, with `{}` for the class name.
+        device: By default a CUDA GPU if there is one.
+        batch_size: Images that go through an encoder at once.
+        cache_dir: The cache of the images' features, which the commands share.
+        skip_unreadable: Leave out labelled images that cannot be read, instead of stopping.
+        precision: Of the encoders. By default the fastest that the device has, or a loaded model's own.
+        reduce_jpegs: Whether large JPEGs are decoded at a reduced size. By default yes, or as for a loaded model.
+    """
+
+    def __init__(
+        self,
+        encoders: str | Sequence[str] = ENCODERS,
+        *,
+        templates: Sequence[str] = (prompts.PHOTO,),
+        device: str | None = None,
+        batch_size: int = 16,
+        cache_dir: Place | None = None,
+        skip_unreadable: bool = False,
+        precision: Precision | None = None,
+        reduce_jpegs: bool | None = None,
+    ) -> None:
+        require_precision(precision)
+        self.precision, self.reduce_jpegs = precision, reduce_jpegs
+        self.encoders = [encoders] if isinstance(encoders, str) else list(encoders)
+        prompts.require_templates(templates, "templates")
+        if batch_size < 1:
+            raise FewShotError(f"batch_size must be at least 1, but it is {batch_size}.")
+        self.templates, self.batch_size, self.device = list(templates), batch_size, _device(device)
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
+        switch = "skip_unreadable=True, or --skip_unreadable for the predict command"
+        self._screen = Screen(self.cache_dir, torch.get_num_threads(), skip_unreadable, switch)
+        self._networks: Networks | None = None
+        self._model: SavedModel | None = None
+        self._head: Head | None = None
+
+    @classmethod
+    def load(
+        cls, folder: Place, encoders: str | Sequence[str] | None = None, *, lazy: bool = False, **options: Any
+    ) -> Self:
+        """From `save`'s folder, a run's folder or its `model/`. `encoders` say where the model's own now lie.
+
+        An episodic model has no classes until `fit` gives it a support set. `options` are the constructor's.
+        With `lazy`, the encoders are loaded and checked only once an image is met that the cache lacks.
+        """
+        folder = Path(folder).expanduser()
+        folder = folder / "model" if (folder / "model/model.json").is_file() else folder
+        loaded = cls(encoders or (), **options)
+        model = loaded._model = SavedModel.load(folder, loaded.device)
+        if not (loaded.is_episodic or (model.encoders and all(x.weights_sha256 for x in model.encoders))):
+            raise FewShotError(
+                f"The model in {folder} was fitted on features, so it cannot read images. Use GPEnsembleClassifier."
+            )
+        if loaded.encoders and not model.encoders:
+            raise FewShotError(f"The model in {folder} holds its whole network, and takes no encoders.")
+        loaded.encoders = loaded.encoders or [encoder.name for encoder in model.encoders]
+        networks = loaded._networks = Networks(
+            loaded.encoders, loaded.cache_dir, model.encoders, model.require_encoders
+        )
+        if not lazy or loaded.encoders != [encoder.name for encoder in model.encoders]:
+            for encoder in networks.load():
+                encoder.network.to(loaded.device)
+        model.encoders, loaded.templates = networks.records, model.templates or loaded.templates
+        loaded._head = None if loaded.is_episodic else FittedHead(model)
+        return loaded
+
+    @property
+    def is_episodic(self) -> bool:
+        return self._model is not None and isinstance(self._model.predictor, EpisodicPredictor)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._fitted().classes)
+
+    @property
+    def examples(self) -> list[str]:
+        """The paths of the labelled images, as they were given."""
+        return [image.name for image in self._fitted().images]
+
+    def fit(self, images: LabelledImages, sentences: Place | None = None) -> Self:
+        """Learn these images, and forget any others. `sentences` is a JSON file to use instead of the templates."""
+        return self._learn(Rows(), images, sentences)
+
+    def add(self, images: LabelledImages, sentences: Place | None = None) -> Self:
+        """Learn these images too, of old or new classes, as if all had come at once. Only they are encoded."""
+        head = self._fitted()
+        if isinstance(head, SupportHead):
+            return self._learn(Rows(head.classes, head.labels.tolist(), head.images, [head.support]), images, sentences)
+        train = self._ensemble().train
+        records = head.images or [ImageRecord(f"training row {row}", None) for row in range(len(train.labels))]
+        return self._learn(
+            Rows(head.classes, train.labels.tolist(), records, train.features.encoded), images, sentences
+        )
+
+    def predict(self, images: Source | Iterable[Source], **options: Any) -> list[Answer]:
+        """`stream`, as a list."""
+        return list(self.stream(images, **options))
+
+    def stream(
+        self,
+        images: Source | Iterable[Source],
+        *,
+        top: int = 3,
+        examples: int = 3,
+        coverage: float | None = None,
+        abstain_rate: float | None = None,
+        cache: bool = True,
+    ) -> Iterator[Answer]:
+        """An answer for each file, image under a folder, or PIL image, in their order and in flat memory.
+
+        `top` and `examples` say how many classes and labelled images each names. `coverage` and `abstain_rate` default
+        to the model's. With `cache`, the features of files are looked for in the cache, and kept there.
+        """
+        head = self._fitted()
+        assert self._model is not None
+        if top < 1 or examples < 0:
+            raise FewShotError(f"top must be at least 1 and examples at least 0, but they are {top} and {examples}.")
+        asked = {"coverage": coverage, "abstain_rate": abstain_rate}
+        policy = replace(self._model.policy, **{key: value for key, value in asked.items() if value is not None})
+        if not head.calibrated:
+            log.warning("No labelled image could be held out for this task, so the answers are marked as uncalibrated.")
+        else:
+            head.held_out.warn_unless_it_supports(policy.coverage)
+        return self._answers(self._encoded(as_items(images), cache), head, policy, top, examples)
+
+    def save(self, folder: Place, overwrite: bool = False) -> None:
+        """In the format of a run's `model/`."""
+        if self.is_episodic:
+            raise FewShotError("An episodic model is not changed by its support set, so there is nothing new to save.")
+        self._fitted()
+        assert self._model is not None
+        self._model.save(Path(folder).expanduser(), overwrite)
+
+    def _answers(
+        self, batches: Iterator[Batch], head: Head, policy: Policy, top: int, examples: int
+    ) -> Iterator[Answer]:
+        for batch in batches:
+            paths = [str(item) if isinstance(item, Path) else None for item in batch.items]
+            read = [path for path, error in zip(paths, batch.errors, strict=True) if error is None]
+            found = answers(read, head.judge(batch.encoded), head, policy, top, examples) if read else iter(())
+            for path, error in zip(paths, batch.errors, strict=True):
+                yield next(found) if error is None else Answer(path, error=error)
+
+    def _fitted(self) -> Head:
+        if self._head is None:
+            raise FewShotError("The model has no classes yet. Call fit with labelled images first.")
+        return self._head
+
+    def _ensemble(self) -> GPEnsemblePredictor:
+        assert self._model is not None
+        if not isinstance(self._model.predictor, GPEnsemblePredictor):
+            raise FewShotError(
+                f"Only the GP ensemble's default recipe and episodic models learn images here. Train this model of "
+                f"{self._model.method} again with the train command, which takes the old images from the cache."
+            )
+        return self._model.predictor
+
+    def _encoding(self, fitted: SavedModel | None) -> EncodingSettings:
+        return settle(self.device, self.precision, self.reduce_jpegs, fitted.encoding if fitted else None)
+
+    def _encoded(self, items: Iterable[Item], cache: bool) -> Iterator[Batch]:
+        inputs = getattr(self._model and self._model.predictor, "inputs", None)
+        if isinstance(inputs, ImageFormat):
+            return encode(items, [Reader.of_pixels(inputs)], self.device, self.batch_size)
+        assert self._networks is not None
+        settings = self._encoding(self._model)
+        return FeatureStream(self._networks, settings, self.device, self.batch_size, cache).batches(items)
+
+    def _learn(self, old: Rows, images: LabelledImages, sentences: Place | None) -> Self:
+        """Nothing changes unless all of it succeeds."""
+        if self._model is not None and not self.is_episodic:
+            self._ensemble()
+        new = old.new_in(images, self._screen)
+        require_two_classes(sorted({*old.classes, *(image.label for image in new)}), "The labelled set")
+        if not new:
+            return self
+        if self._model is not None and self.is_episodic:
+            rows = old.extended(new, [self._embedded(new)])
+            labels = torch.tensor(rows.labels, device=self.device)
+            self._head = SupportHead(self._model, list(rows.classes), list(rows.images), rows.encoded[0], labels)
+        else:
+            with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
+                self._model = self._fit_ensemble(old, new, sentences)
+            self._head = FittedHead(self._model)
+        return self
+
+    @torch.no_grad()
+    def _embedded(self, new: list[NewImage]) -> Tensor:
+        assert self._model is not None
+        assert isinstance(self._model.predictor, EpisodicPredictor)
+        parts = []
+        for batch in self._encoded((image.path for image in new), cache=True):
+            for item, error in zip(batch.items, batch.errors, strict=True):
+                if error is not None:  # It changed after it was screened.
+                    raise UnreadableImage(item, error)
+            parts.append(self._model.predictor.embed(batch.encoded[0]))
+        return torch.cat(parts)
+
+    def _fit_ensemble(self, old: Rows, new: list[NewImage], sentences: Place | None) -> SavedModel:
+        if not self.encoders:
+            raise FewShotError("Give at least one encoder, such as hf:facebook/dinov2-small.")
+        before = self._model if old.classes else None
+        networks = self._networks or Networks(self.encoders, self.cache_dir)
+        encoders = networks.cached_encoders(self.device, self.batch_size, self._encoding(before), text=True)
+        self._networks = networks
+        model = fit_ensemble(before, old, new, encoders, self.templates, sentences)
+        policy = Policy() if self._model is None else self._model.policy
+        return replace(model, encoders=networks.records, policy=policy)
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+    return choose("device", str(name), {key: torch.device(key) for key in known})

@@ -1,0 +1,91 @@
+"""The predict command, once its arguments are parsed."""
+
+import logging
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fewshot_gp._util.files import atomic
+from fewshot_gp._util.progress import progress
+from fewshot_gp.api.answers import Answer
+from fewshot_gp.api.classifier import ImageClassifier
+from fewshot_gp.api.writing import WRITERS, in_order
+from fewshot_gp.data.folders import images_under
+from fewshot_gp.errors import FewShotError, listing
+
+log = logging.getLogger(__name__)
+
+_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+
+
+def predict(options: Namespace) -> None:
+    paths, out = options.paths, options.out
+    write = WRITERS[options.format or ("table" if out is None else _format_of(out))]
+    if absent := [path for path in paths if not path.exists()]:
+        log.warning(f"There is no file or folder {listing(absent)}.")
+    total = sum(sum(1 for _ in images_under(path)) if path.is_dir() else 1 for path in paths)
+    if total == len(absent):
+        raise FewShotError(f"There are no images in {listing(paths)}.")
+    if out is not None and out.is_dir():
+        raise FewShotError(f"{out} is a folder. Give a file as --out, such as {out / 'predictions.csv'}.")
+    if (
+        out is not None
+        and out.exists()
+        and any(x and x.exists() and out.samefile(x) for x in (options.support, *paths))
+    ):
+        raise FewShotError(f"{out} is one of the inputs, and would be lost. Choose another --out.")
+
+    model = _ready_model(options)
+    asked = {key: getattr(options, key) for key in ("top", "examples", "coverage", "abstain_rate")}
+    asked["cache"] = not getattr(options, "no_cache", False)
+    counts: Counter[str] = Counter()
+    on_screen = out is None and sys.stdout.isatty() and not options.sort
+    answers = _counted(
+        progress("Predicting", "image", model.stream(paths, **asked), total=total, disable=on_screen), counts
+    )
+    if options.sort:
+        answers = in_order(answers, options.sort)
+    columns = min(options.top, len(model.classes)), min(options.examples, len(model.examples))
+    if out is None:
+        write(answers, sys.stdout, *columns)
+    else:
+        with atomic(out) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            write(answers, file, *columns)
+    if counts["unreadable"] == counts["rows"]:
+        raise FewShotError("No image could be read. Each has a row with the reason.")
+    if counts["unreadable"]:
+        log.warning(f"{counts['unreadable']:,} of the images could not be read. Each has a row with the reason.")
+    place = "" if out is None else f" They are in {out}."
+    log.info(
+        f"Labelled {counts['rows'] - counts['unreadable']:,} images, and abstained on {counts['abstained']:,}.{place}"
+    )
+
+
+def _format_of(out: Path) -> str:
+    if out.suffix.lower() not in _SUFFIXES:
+        raise FewShotError(
+            f"The name {out} does not say which format to write. End it in .csv or .jsonl, or add --format."
+        )
+    return _SUFFIXES[out.suffix.lower()]
+
+
+def _ready_model(options: Namespace) -> ImageClassifier:
+    settings = {key: getattr(options, key) for key in ("device", "batch_size", "cache_dir", "skip_unreadable")}
+    settings["precision"] = getattr(options, "precision", None)
+    names = [name.strip() for word in options.encoders or () for name in word.strip("[]").split(",")]
+    model = ImageClassifier.load(options.model, names, lazy=True, **settings)
+    if model.is_episodic and options.support is None:
+        raise FewShotError("An episodic model takes its classes from --support: class folders, or a CSV file.")
+    if options.support is not None and not model.is_episodic:
+        raise FewShotError(
+            "--support is for episodic models, and this one has its classes. Remove it, or train on those images."
+        )
+    return model if options.support is None else model.fit(options.support)
+
+
+def _counted(answers: Iterable[Answer], counts: Counter[str]) -> Iterator[Answer]:
+    for answer in answers:
+        counts.update(rows=1, unreadable=answer.error is not None, abstained=answer.abstain and answer.error is None)
+        yield answer

@@ -1,0 +1,218 @@
+"""The GP ensemble with scikit-learn's conventions."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from fewshot_gp._util.seeding import balanced_subset
+from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.errors import FewShotError, choose, listing
+from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective, PaperPredictor
+from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
+from fewshot_gp.models.ensemble.recipes import Recipe, RecipeName
+from fewshot_gp.models.inputs import as_features, require_alike, require_prior_as_in
+from fewshot_gp.models.memory import ProblemSize, require_fit, require_memory
+from fewshot_gp.records import Examples, Features
+from fewshot_gp.saved import SavedModel
+
+_METHOD = "gp_ensemble"
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
+    """An exact GP over frozen features, with calibrated probabilities and nothing to tune.
+
+    `X` is one [N, D] array or tensor, or a list of them with one an encoder. Rows need not be normalised.
+    `prior` is optional zero-shot scores, [N, C], with columns in the order of `classes_`. Results are NumPy arrays.
+
+    Args:
+        recipe: `default`, or `paper`, whose prior must be cosines.
+        steps, lr, mean, kernel, lengths, objective: As the `model.*` keys of the same names.
+        max_val_rows: A larger validation set is subsampled, evenly over classes.
+        device: Where to compute.
+        dtype: `float32` or `float64`, whatever the input's type.
+        random_state: Seeds the paper's initial lengths and that subsample. The default recipe draws nothing.
+
+    Attributes:
+        classes_: The sorted labels.
+        n_features_in_: The encoders' widths, summed.
+    """
+
+    def __init__(
+        self,
+        recipe: RecipeName = "default",
+        *,
+        steps: int | None = None,
+        lr: float | None = None,
+        mean: Mean | None = None,
+        kernel: Kernel | None = None,
+        lengths: Lengths | None = None,
+        objective: Objective | None = None,
+        max_val_rows: int = 4096,
+        device: str = "cpu",
+        dtype: str = "float32",
+        random_state: int | None = 0,
+    ) -> None:
+        self.recipe, self.steps, self.lr, self.mean = recipe, steps, lr, mean
+        self.kernel, self.lengths, self.objective, self.max_val_rows = kernel, lengths, objective, max_val_rows
+        self.device, self.dtype, self.random_state = device, dtype, random_state
+
+    def fit(self, X: Any, y: Any, prior: Any = None, validation: tuple[Any, ...] | None = None) -> Self:
+        """Tune, condition and calibrate. `validation`, for the paper's recipe, is `(X, y)` or `(X, y, prior)`."""
+        recipe = Recipe(self.recipe, self.steps, self.lr, self.mean, self.kernel, self.lengths, self.objective)
+        device, dtype = torch.device(self.device), choose("dtype", self.dtype, _DTYPES)
+        seed = int(np.random.default_rng().integers(2**32)) if self.random_state is None else self.random_state
+        labels = _as_labels(y)
+        classes = np.unique(labels)
+        if len(classes) < 2:
+            raise FewShotError(
+                f"The labels hold {len(classes)} class ({listing(classes.tolist())}). Give at least two."
+            )
+        train, held = _examples(classes, X, labels, prior), None
+        if validation is not None:
+            if not recipe.uses_validation:
+                raise FewShotError("The default recipe needs no validation set. Add those rows to the training set.")
+            held = _examples(classes, *validation)
+            require_alike(held.features, train.features, list(_named(validation[0])))
+            require_prior_as_in(held.features, train.features)
+            held = held.select(torch.tensor(balanced_subset(held.labels.tolist(), self.max_val_rows, seed)))
+        size = ProblemSize.of(train, held)._replace(itemsize=dtype.itemsize)
+        require_fit(recipe.bytes_needed(size), size, device)
+        # A copy, since the model keeps its rows and the caller may reuse the arrays.
+        train = train.select(torch.arange(len(labels))).to(device, dtype)
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            predictor = recipe.tuner(train, None if held is None else held.to(device, dtype), seed).fit()
+        return self._fitted_as(SavedModel(_METHOD, predictor, classes.tolist()), classes)
+
+    def predict(self, X: Any, prior: Any = None) -> np.ndarray:
+        """The labels, [M]."""
+        features = self._features(X, prior)
+        return self.classes_[self._predictor.labels(features).cpu().numpy()]
+
+    def predict_proba(self, X: Any, prior: Any = None) -> np.ndarray:
+        """Calibrated probabilities, [M, C]."""
+        features = self._features(X, prior)
+        return self._predictor.probabilities(features).cpu().numpy()
+
+    def predict_mean(self, X: Any, prior: Any = None) -> np.ndarray:
+        """The GP's posterior mean, [M, C]."""
+        features = self._features(X, prior)
+        return self._predictor.mean(features).cpu().numpy()
+
+    def predict_variance(self, X: Any) -> np.ndarray:
+        """The GP's posterior variance, [M]. It is larger for rows unlike any training row."""
+        features = self._features(X, None)
+        return self._predictor.variance(features).cpu().numpy()
+
+    def predict_uncertainty(self, X: Any) -> np.ndarray:
+        """The variance's rank among those of held-out training rows, from 0 to 1, [M]."""
+        features = self._features(X, None)
+        if (reference := self._predictor.held_out.variance) is None:
+            raise FewShotError(
+                "This model has no held-out variances to rank against. Fit it again with more than two rows, "
+                "or use predict_variance."
+            )
+        return reference.rank(self._predictor.variance(features)).cpu().numpy()
+
+    def predict_set(self, X: Any, prior: Any = None, coverage: float | None = None) -> np.ndarray:
+        """A mask [M, C] of conformal sets. None is empty, and `coverage` of them should hold the right class."""
+        features, held_out = self._features(X, prior), self._predictor.held_out
+        policy = self.model_.policy if coverage is None else Policy(coverage=coverage)
+        held_out.warn_unless_it_supports(policy.coverage)
+        return held_out.sets(self._predictor.probabilities(features), policy.coverage).cpu().numpy()
+
+    def predict_abstain(self, X: Any, prior: Any = None, rate: float | None = None) -> np.ndarray:
+        """A mask [M] of the rows that are too doubtful or too unfamiliar to answer, as `rate` of held-out rows were."""
+        features = self._features(X, prior)
+        policy = self.model_.policy if rate is None else Policy(abstain_rate=rate)
+        found = self._predictor.predict(features)
+        abstains = self._predictor.held_out.abstains(found.probabilities, found.uncertainty, policy.abstain_rate)
+        return abstains.cpu().numpy()
+
+    def predict_covariance(self, X: Any) -> np.ndarray:
+        """The GP's posterior covariance, [M, M], which is the same for every class."""
+        features = self._features(X, None)
+        rows, labels = features.rows, self._predictor.train.labels
+        needed = 8 * rows * (3 * rows + 2 * len(labels))
+        require_memory(
+            needed, f"The covariance of {rows:,} rows", "Use fewer rows, or predict_variance.", labels.device
+        )
+        return self._predictor.covariance(features).cpu().numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, prior: Any = None) -> float:
+        """The accuracy."""
+        return float(accuracy_score(_as_labels(y), self.predict(X, prior), sample_weight=sample_weight))
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write JSON and safetensors, in the format of a run's `model/`."""
+        check_is_fitted(self)
+        parameters = {
+            k: v.item() if isinstance(v, np.generic) else v for k, v in self.get_params().items() if k != "device"
+        }
+        replace(self.model_, parameters=parameters).save(folder, overwrite)
+
+    @classmethod
+    def load(cls, folder: str | Path, device: str = "cpu") -> Self:
+        """From `save`'s folder, or from the `model/` of a run. A run's `classes_` are in its data set's order."""
+        model = SavedModel.load(folder, device)
+        if model.method != _METHOD:
+            raise FewShotError(f"{folder} holds a model of the method {model.method}, not a GP ensemble.")
+        recipe: dict[str, Any] = {"recipe": "paper"} if isinstance(model.predictor, PaperPredictor) else {}
+        return cls(**recipe | model.parameters, device=device)._fitted_as(model, np.asarray(model.classes))
+
+    @property
+    def _predictor(self) -> ExactGPPredictor:
+        assert isinstance(self.model_.predictor, ExactGPPredictor)
+        return self.model_.predictor
+
+    def _fitted_as(self, model: SavedModel, classes: np.ndarray) -> Self:
+        self.model_, self.classes_ = model, classes
+        self.n_features_in_ = sum(x.shape[1] for x in self._predictor.train.features.encoded)
+        return self
+
+    def _features(self, X: Any, prior: Any) -> Features:
+        check_is_fitted(self)
+        named, train = _named(X), self._predictor.train.features
+        features = as_features(named, prior, len(self.classes_))
+        require_alike(features, train, list(named))
+        return features
+
+
+def _named(X: Any) -> dict[str, Any]:
+    """Each encoder's array, under the name that messages give it. A list of rows is one array."""
+    several = isinstance(X, list | tuple) and (not X or any(getattr(x, "ndim", 0) > 1 for x in X) or _depth(X) > 2)
+    return {f"Encoder {position}": x for position, x in enumerate(X if several else [X])}
+
+
+def _depth(nested: Any) -> int:
+    return 1 + _depth(nested[0]) if isinstance(nested, list | tuple) and nested else getattr(nested, "ndim", 0)
+
+
+def _as_labels(y: Any) -> np.ndarray:
+    labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise FewShotError(f"The labels must have the shape [rows], not {list(labels.shape)}.")
+    # NumPy would turn a NaN among strings into the class "nan", so look at the values as they were given.
+    for row, label in enumerate(y if isinstance(y, list | tuple) and labels.dtype.kind == "U" else labels.tolist()):
+        if label is None or (isinstance(label, float) and not label.is_integer()):
+            raise FewShotError(f"The label in row {row} is {label}. Labels must be strings or whole numbers.")
+    if labels.dtype == object and len({isinstance(label, str) for label in labels}) > 1:
+        raise FewShotError("The labels mix strings and other values. Use one kind.")
+    return labels
+
+
+def _examples(classes: np.ndarray, X: Any, y: Any, prior: Any = None) -> Examples:
+    labels, column = _as_labels(y).tolist(), {label: position for position, label in enumerate(classes.tolist())}
+    if unknown := sorted(set(labels) - column.keys()):
+        raise FewShotError(f"The validation labels {listing(unknown)} are not among the training labels.")
+    features = as_features(_named(X), prior, len(classes), len(labels))
+    return Examples(features, torch.tensor([column[label] for label in labels]), len(classes))

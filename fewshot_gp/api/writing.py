@@ -1,0 +1,75 @@
+"""Answers as CSV, JSON lines or a table, one at a time."""
+
+import csv
+import itertools
+import json
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from typing import TextIO
+
+from fewshot_gp._util.text import one_line, to_cell
+from fewshot_gp.api.answers import Answer
+
+_MEASURED_ROWS = 64  # A table's widths are those of its first rows, so that it need not wait for the last.
+
+ORDERS = {"uncertainty": "uncertainty DESC, variance DESC", "confidence": "confidence"}
+
+
+def in_order(answers: Iterable[Answer], order: str) -> Iterator[Answer]:
+    """The most doubtful first, and the unreadable last. SQLite sorts in a temporary file, so memory stays flat."""
+    rows = ((x.error is not None, x.uncertainty, x.variance, x.confidence, json.dumps(vars(x))) for x in answers)
+    with closing(sqlite3.connect("")) as store:
+        store.execute("CREATE TABLE answers (failed, uncertainty, variance, confidence, answer)")
+        store.executemany("INSERT INTO answers VALUES (?, ?, ?, ?, ?)", rows)
+        for (answer,) in store.execute(f"SELECT answer FROM answers ORDER BY failed, {ORDERS[order]}, rowid"):
+            yield Answer(**json.loads(answer))
+
+
+def write_csv(answers: Iterable[Answer], stream: TextIO, top: int, examples: int) -> None:
+    ranks = [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "confidence")]
+    weighed = [f"example_{rank}" for rank in range(1, examples + 1)]
+    first = ["path", "label", "confidence", "uncertainty", "abstain", "variance", "set"]
+    writer = csv.DictWriter(stream, [*first, *ranks, *weighed, "calibrated", "error"])
+    writer.writeheader()
+    for answer in answers:
+        row = {name: getattr(answer, name) for name in (*first, "calibrated", "error")}
+        row |= zip(ranks, itertools.chain(*list(answer.top.items())[1:]), strict=False)
+        row |= zip(weighed, answer.examples, strict=False)
+        row["set"] = " | ".join(answer.set)
+        cells = {name: _cell(value) for name, value in row.items()}
+        writer.writerow(cells | {"variance": answer.variance and f"{answer.variance:.9g}"})  # They crowd near 1.
+
+
+def _cell(value: object) -> str | None:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.6f}" if isinstance(value, float) else to_cell(value) if isinstance(value, str) else None
+
+
+def write_json_lines(answers: Iterable[Answer], stream: TextIO, top: int, examples: int) -> None:
+    for answer in answers:
+        stream.write(json.dumps(asdict(answer), ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_table(answers: Iterable[Answer], stream: TextIO, top: int, examples: int) -> None:
+    def cells(x: Answer) -> list[str]:
+        if x.error is not None:
+            return [one_line(str(x.path)), "", "", "", "yes", one_line(f"unreadable: {x.error}")]
+        figures = [f"{x.confidence:.1%}", f"{x.uncertainty:.2f}", "yes" * x.abstain]
+        return [one_line(str(x.path)), one_line(str(x.label)), *figures, one_line(" | ".join(x.set))]
+
+    rows = map(cells, answers)
+    first = [["path", "label", "confidence", "uncertainty", "abstain", "set"], *itertools.islice(rows, _MEASURED_ROWS)]
+    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
+    for row in itertools.chain(first, rows):
+        line = "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>><<", widths, strict=True))
+        stream.write(line.rstrip() + "\n")
+
+
+WRITERS: dict[str, Callable[[Iterable[Answer], TextIO, int, int], None]] = {
+    "csv": write_csv,
+    "jsonl": write_json_lines,
+    "table": write_table,
+}

@@ -1,0 +1,129 @@
+"""The forms in which episodic data sets lie on disk. Each reader gives a folder's images by stage and class."""
+
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewshot_gp._util.files import read_json
+from fewshot_gp.data.folders import images_in, subfolders
+from fewshot_gp.data.own.label_table import read_label_rows
+from fewshot_gp.data.splits import STAGES
+from fewshot_gp.encoders.images import ImageRef, PackedImage
+from fewshot_gp.errors import FewShotError, brief
+
+Classes = dict[str, list[ImageRef]]
+Groups = dict[str, Classes]
+"""Stage, then class name, then images."""
+
+_OMNIGLOT_VALIDATION = ("Sanskrit", "Syriac_(Estrangelo)", "Tagalog", "Tifinagh")
+_LISTS = ("base.json", "val.json", "novel.json")
+_PICKLES = tuple(f"mini-imagenet-cache-{part}.pkl" for part in ("train", "validation", "test"))
+
+
+class Layout(NamedTuple):
+    """A folder is in this layout if it holds all of `files`."""
+
+    files: tuple[str, ...]
+    read: Callable[[Path], Groups]
+
+
+def _read_cub(folder: Path) -> Groups:
+    groups: Groups = {stage: {} for stage in STAGES}
+    for species in subfolders(folder / "images"):
+        if not (match := re.match(r"(\d+)\.", species.name)):
+            raise FewShotError(
+                f"{species} is not named like CUB's class folders (001.Name). Move it out, or rename it."
+            )
+        # By the number in the name, not by position: a partial copy then keeps each class in its own split.
+        stage = ("train", "val", "train", "test")[(int(match[1]) - 1) % 4]
+        groups[stage][species.name] = [*images_in(species)]
+    return groups
+
+
+def _read_omniglot(folder: Path) -> Groups:
+    groups: Groups = {stage: {} for stage in STAGES}
+    for part, usual_stage in (("images_background", "train"), ("images_evaluation", "test")):
+        for alphabet in subfolders(folder / part):
+            stage = "val" if alphabet.name in _OMNIGLOT_VALIDATION else usual_stage
+            for character in subfolders(alphabet):
+                groups[stage][f"{alphabet.name}/{character.name}"] = [*images_in(character)]
+    return groups
+
+
+def _read_table(table: Path) -> Classes:
+    classes: Classes = defaultdict(list)
+    for row in read_label_rows(table):
+        if not row.label:
+            raise FewShotError(f"Line {row.line} of {table} must hold a file name and a label.")
+        classes[row.label].append(table.parent / "images" / row.path)
+    return classes
+
+
+def _read_list(file: Path) -> Classes:
+    content, keys = read_json(file), ("label_names", "image_names", "image_labels")
+    if not isinstance(content, dict) or not all(isinstance(content.get(key), list) for key in keys):
+        raise FewShotError(f"{file} must hold the lists {', '.join(keys)}.")
+    names, paths, labels = (content[key] for key in keys)
+    if len(paths) != len(labels):
+        raise FewShotError(f"{file} has {len(paths):,} image_names, but {len(labels):,} image_labels.")
+    classes: Classes = defaultdict(list)
+    owners: dict[str, int] = {}
+    for path, label in zip(paths, labels, strict=True):
+        if not (isinstance(path, str) and type(label) is int and 0 <= label < len(names)):
+            raise FewShotError(
+                f"{file} pairs {path!r} with {label!r}. Each image needs a path, and a position among the "
+                f"{len(names):,} label_names."
+            )
+        if owners.setdefault(name := str(names[label]), label) != label:
+            raise FewShotError(f"{file} gives the labels {owners[name]} and {label} one name, {name}. Rename one.")
+        classes[name].append(file.parent / path)
+    return classes
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """An ordinary pickle can run any code. This one can only build containers and NumPy arrays."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        numpy = module.partition(".")[0] == "numpy" and name in (
+            "_reconstruct",
+            "_frombuffer",
+            "scalar",
+            "ndarray",
+            "dtype",
+        )
+        containers = {("collections", "OrderedDict"), ("collections", "defaultdict"), ("builtins", "list")}
+        if numpy or (module, name) in {*containers, ("__builtin__", "list"), ("_codecs", "encode")}:
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays, lists and dicts are read")
+
+
+def _read_pickle(file: Path) -> Classes:
+    try:
+        with file.open("rb") as stream:
+            content = _ArraysOnly(stream, encoding="latin1").load()
+        pixels, members = content["image_data"], dict(content["class_dict"])
+        if not (isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[3:] == (3,)):
+            raise ValueError("image_data is not uint8 [N, height, width, 3]")
+        return {str(name): [PackedImage(file, int(n), pixels[n]) for n in rows] for name, rows in members.items()}
+    except (pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError) as error:
+        raise FewShotError(
+            f"{file} is not a whole learn2learn file with image_data and class_dict ({brief(error)}). Replace it."
+        ) from error
+
+
+def _one_file_a_stage(files: tuple[str, ...], read: Callable[[Path], Classes]) -> Callable[[Path], Groups]:
+    return lambda folder: {stage: read(folder / file) for stage, file in zip(STAGES, files, strict=True)}
+
+
+_TABLES = tuple(f"{stage}.csv" for stage in STAGES)
+
+CUB = Layout(("images",), _read_cub)
+OMNIGLOT = Layout(("images_background", "images_evaluation"), _read_omniglot)
+TABLES = Layout(("images", *_TABLES), _one_file_a_stage(_TABLES, _read_table))
+LISTS = Layout(_LISTS, _one_file_a_stage(_LISTS, _read_list))
+PICKLES = Layout(_PICKLES, _one_file_a_stage(_PICKLES, _read_pickle))

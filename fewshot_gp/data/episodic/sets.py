@@ -1,0 +1,177 @@
+"""The data sets for meta-learning, whose training, validation and test classes are disjoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from pathlib import Path
+
+from fewshot_gp._util.download import Source, ensure_present
+from fewshot_gp.data.episodic.layouts import CUB, LISTS, OMNIGLOT, PICKLES, TABLES, Groups, Layout
+from fewshot_gp.data.episodic.samplers import Draw
+from fewshot_gp.data.splits import STAGES, Split, require_files, warn_if_partial
+from fewshot_gp.encoders.images import ImageFormat, ImageRef
+from fewshot_gp.errors import FewShotError, listing
+
+
+@dataclass(frozen=True)
+class EpisodicSet:
+    """One data set.
+
+    Attributes:
+        title: Its name in messages.
+        layouts: The forms that it may have. The first that is whole is read.
+        folders: Its usual folder under the data root, then other names for it.
+        sources: For the layouts that can be fetched, their parts, relative to that folder. The last is the default.
+        size: The published (classes, images).
+        image_format: The protocol's input size and colours.
+        draws: For the stages whose episodes another library draws.
+        content: A digest of images that are in memory, for a run's identity.
+    """
+
+    title: str
+    layouts: tuple[Layout, ...]
+    folders: tuple[str, ...] = ()
+    sources: Mapping[Layout, tuple[Source, ...]] = field(default_factory=dict)
+    size: tuple[int, int] | None = None
+    image_format: ImageFormat = field(default_factory=lambda: ImageFormat(84))
+    draws: Mapping[str, Draw] = field(default_factory=dict)
+    content: str | None = None
+
+    def load(self, root: Path, download: bool, path: Path | None = None) -> dict[str, Split[ImageRef]]:
+        """The three splits, from the folder `path` if there is one, else from under `root`."""
+        folder, layout = self._find(root, download) if path is None else (path, self._layout_of(path))
+        splits = checked_splits(layout.read(folder), folder)
+        if self.size is not None:
+            found = sum(len(split.classes) for split in splits.values()), sum(map(len, splits.values()))
+            warn_if_partial(self.title, found, self.size)
+        return splits
+
+    def is_begun_in(self, folder: Path) -> bool:
+        """Whether `folder` holds a list, table or pickle of one of the layouts."""
+        return any((folder / file).is_file() for layout in self.layouts for file in layout.files)
+
+    def _layout_of(self, folder: Path) -> Layout:
+        if not folder.is_dir():
+            raise FewShotError(f"data.path must be a folder, and {folder} is not one.")
+        for layout in self.layouts:
+            if all((folder / file).exists() for file in layout.files):
+                return layout
+        forms = "".join(f"\n  {', '.join(layout.files)}" for layout in self.layouts)
+        raise FewShotError(f"{folder} must hold all that one of these lines names:{forms}")
+
+    def _find(self, root: Path, download: bool) -> tuple[Path, Layout]:
+        if not self.folders:
+            raise FewShotError("Give the data's folder as --data.path.")
+        places = [(name, layout) for name in self.folders for layout in self.layouts]
+        if PICKLES in self.layouts:  # learn2learn keeps them in the root itself.
+            places.append((".", PICKLES))
+        present = {(name, layout): [(root / name / file).exists() for file in layout.files] for name, layout in places}
+        for (name, layout), files in present.items():
+            if all(files):
+                return root / name, layout
+        # Complete a copy that was begun, rather than fetch another form beside it.
+        begun = [key for key, files in present.items() if any(files)]
+        name, layout = begun[0] if begun else (self.folders[0], [*self.sources][-1])
+        if layout not in self.sources:
+            return root / name, self._layout_of(root / name)
+        sources = [replace(source, target=Path(name, source.target).as_posix()) for source in self.sources[layout]]
+        ensure_present(self.title, sources, root, download)
+        return root / name, layout
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Trains on every class of `source`, and validates and tests on `target`'s own splits."""
+
+    title: str
+    source: EpisodicSet
+    target: EpisodicSet
+    draws: Mapping[str, Draw] = field(default_factory=dict)
+    content: None = None
+
+    @property
+    def image_format(self) -> ImageFormat:
+        return self.target.image_format
+
+    def load(self, root: Path, download: bool, path: Path | None = None) -> dict[str, Split[ImageRef]]:
+        if path is not None:
+            raise FewShotError(f"data.path does not apply to {self.title}, which reads two data sets from data.root.")
+        source, target = self.source.load(root, download), self.target.load(root, download)
+        train = {name: images for split in source.values() for name, images in split.groups().items()}
+        return checked_splits({"train": train, "val": target["val"].groups(), "test": target["test"].groups()}, root)
+
+
+def checked_splits(groups: Groups, folder: Path) -> dict[str, Split[ImageRef]]:
+    """The splits, if they share no class and no image."""
+    splits = {stage: Split.from_groups(groups[stage]) for stage in STAGES}
+    for first, second in combinations(STAGES, 2):
+        for kind, key in (("classes", "classes"), ("images", "paths")):
+            if shared := sorted(set(getattr(splits[first], key)) & set(getattr(splits[second], key))):
+                raise FewShotError(
+                    f"The {first} and {second} splits of {folder} share the {kind} {listing(shared, 3)}. "
+                    "Split the data by class, not by image."
+                )
+    for stage, split in splits.items():
+        # A repeated image could be its own query.
+        if repeated := split.repeated():
+            raise FewShotError(f"The {stage} split of {folder} lists {listing(repeated, 3)} twice. Keep one of each.")
+        require_files([path for path in split.paths if isinstance(path, Path)])
+    return splits
+
+
+_OMNIGLOT = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+_MINI_IMAGENET = "https://raw.githubusercontent.com/twitter/meta-learning-lstm/master/data/miniImagenet"
+
+_cub = EpisodicSet(
+    title="CUB-200-2011",
+    layouts=(LISTS, CUB),
+    folders=("CUB_200_2011", "CUB"),
+    sources={
+        CUB: (
+            Source(
+                "images",
+                "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
+                "97eceeb196236b17998738112f37df78",
+                archive="gztar",
+                member="CUB_200_2011/images",
+            ),
+        )
+    },
+    size=(200, 11_788),
+)
+_mini_imagenet = EpisodicSet(
+    title="mini-ImageNet",
+    layouts=(LISTS, TABLES, PICKLES),
+    folders=("mini-imagenet", "miniImagenet"),
+    sources={
+        TABLES: (
+            Source("images", hint="the 60,000 ImageNet images that the CSV files name, in one flat folder"),
+            *(Source(f"{stage}.csv", f"{_MINI_IMAGENET}/{stage}.csv") for stage in STAGES),
+        ),
+        PICKLES: tuple(Source(file, f"https://zenodo.org/record/7978538/files/{file}") for file in PICKLES.files),
+    },
+    size=(100, 60_000),
+)
+
+EPISODIC_SETS: dict[str, EpisodicSet | Transfer] = {
+    "cub": _cub,
+    "mini_imagenet": _mini_imagenet,
+    "cross": Transfer("mini-ImageNet → CUB", _mini_imagenet, _cub),
+    "omniglot": EpisodicSet(
+        title="Omniglot",
+        layouts=(LISTS, OMNIGLOT),
+        folders=("omniglot", "omniglot-py"),
+        sources={
+            OMNIGLOT: tuple(
+                Source(part, f"{_OMNIGLOT}/{part}.zip", md5, archive="zip", member=part)
+                for part, md5 in (
+                    ("images_background", "68d2efa1b9178cc56df9314c21c6e718"),
+                    ("images_evaluation", "6b91aef0f799c5bb55b94e3f2daec811"),
+                )
+            )
+        },
+        size=(1_623, 32_460),
+        image_format=ImageFormat(28, margin=1.0, ink=True),
+    ),
+    "folder": EpisodicSet("your own data", layouts=(LISTS, TABLES, PICKLES)),
+}

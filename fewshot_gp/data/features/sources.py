@@ -1,0 +1,239 @@
+"""Where a frozen-feature method's rows come from: images through encoders, or a feature file."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewshot_gp._util.download import ensure_present
+from fewshot_gp._util.seeding import balanced_subset
+from fewshot_gp.data.features import prompts
+from fewshot_gp.data.features.encoding import digest_files, encode_images
+from fewshot_gp.data.features.file import read_feature_file, read_outlier_file
+from fewshot_gp.data.features.layouts import paper_count, read_synthetic
+from fewshot_gp.data.features.sets import ADAPTATION_SETS, AdaptationSet
+from fewshot_gp.data.outliers import UNKNOWN, read_outlier_folder, relabel
+from fewshot_gp.data.own.images import OwnImages
+from fewshot_gp.data.splits import Split, k_shot_rows, require_files
+from fewshot_gp.encoders.registry import load_encoder, parse_name
+from fewshot_gp.errors import FewShotError, require_at_least
+from fewshot_gp.methods.data import FewShotData
+from fewshot_gp.models.memory import ProblemSize
+from fewshot_gp.records import EncoderRecord, Examples, Features, concatenate
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """Which rows are wanted.
+
+    Attributes:
+        training: Whether any training rows are.
+        shots: Training rows a class, or None for all.
+        validation_rows: The most validation rows; 0 for none.
+        admit: Called with the job's size before any long work, and raises if it cannot fit.
+    """
+
+    training: bool
+    shots: int | None
+    validation_rows: int
+    admit: Callable[[ProblemSize], None]
+
+    def validation_subset(self, labels: Sequence[int], seed: int) -> list[int]:
+        if 0 < self.validation_rows < len(labels):
+            log.warning(
+                f"Using {self.validation_rows:,} of the {len(labels):,} validation images (data.max_val_images)."
+            )
+        return balanced_subset(labels, self.validation_rows, seed)
+
+
+class FeatureSource(ABC):
+    """The attributes describe the rows, once they are loaded.
+
+    Attributes:
+        scored: The classes that a stage is scored over, for each stage that is not scored over all.
+        images: Each stage's files, if its rows have any.
+        templates: The prompts, unless the classes have sentences of their own.
+    """
+
+    title: str
+    classes: list[str]
+    encoders: list[EncoderRecord]
+    prior_encoder: int | None = None
+    text_embeddings: Tensor | None = None
+    scored: Mapping[str, Tensor] = {}
+    images: Mapping[str, Sequence[Path]] = {}
+    templates: list[str] | None = None
+    departs_from_paper_prompts: bool = False
+
+    @abstractmethod
+    def fetch(self, data: FewShotData, training: bool) -> None:
+        """Download whatever `load` would."""
+
+    @abstractmethod
+    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+        """Each of `data.outliers` and, if there are such rows and they are wanted, `train`, `val` and `test`."""
+
+
+@dataclass
+class FileSource(FeatureSource):
+    path: Path
+    encoder_names: list[str] | None
+
+    def fetch(self, data: FewShotData, training: bool) -> None:
+        read_feature_file(self.path, self.encoder_names)  # Nothing is downloaded, but a bad file shows early.
+
+    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+        stages, self.classes, names = read_feature_file(self.path, self.encoder_names)
+        self.title, self.encoders = self.path.name, [EncoderRecord(name, None) for name in names]
+        outliers = {
+            stage: read_outlier_file(entry, names, self.classes, stages["test"].features)
+            for stage, entry in data.outliers.items()
+        }
+        if not request.training:
+            return {"test": stages["test"]} | outliers
+        shots = k_shot_rows(stages["train"].labels.tolist(), self.classes, request.shots, data.seed)
+        stages["train"] = stages["train"].select(torch.tensor(shots))
+        validation = stages.pop("val", None)
+        if validation is not None and (rows := request.validation_subset(validation.labels.tolist(), data.seed)):
+            stages["val"] = validation.select(torch.tensor(rows))
+        return stages | outliers
+
+
+@dataclass
+class ImageSource(FeatureSource):
+    """The arguments are `FeatureData`'s."""
+
+    dataset: AdaptationSet | OwnImages
+    encoder_names: list[str]
+    templates: list[str] | None = field()
+    sentences: str | None
+    synthetic_path: str | None
+    synthetic_shots: int | None
+    train_crops: int
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        self.title = self.dataset.title
+        if not self.encoder_names:
+            raise FewShotError('data.encoders is empty. Give at least one, as in --data.encoders "[clip_rn50]".')
+        libraries = [parse_name(name)[0] for name in self.encoder_names]
+        if "open_clip" in libraries:
+            self.prior_encoder, self.departs_from_paper_prompts = (
+                libraries.index("open_clip"),
+                self.sentences != "paper",
+            )
+        elif keys := [key for key in ("templates", "sentences") if getattr(self, key) is not None]:
+            raise FewShotError(
+                f"data.{keys[0]} needs an open_clip encoder, which reads them. Add one, or set it to null."
+            )
+        if self.templates is not None and self.sentences is not None:
+            raise FewShotError("data.templates and data.sentences are both set. Set one of them to null.")
+        if self.templates is not None:
+            prompts.require_templates(self.templates, "data.templates")
+        if self.sentences == "paper" and self.dataset.sentences is None:
+            raise FewShotError(
+                f"The paper has no sentences for {self.title}. Set data.sentences to a file, or to null."
+            )
+        if self.synthetic_shots is not None:
+            require_at_least(1, "data", synthetic_shots=self.synthetic_shots)
+            if self.synthetic_path is None:
+                raise FewShotError("data.synthetic_shots needs data.synthetic_path, the folder of synthetic images.")
+
+    def fetch(self, data: FewShotData, training: bool) -> None:
+        self.classes = list(self._choose_images(data, Request(training, 1, 0, lambda size: None))["train"].classes)
+        for position, name in enumerate(self.encoder_names):
+            text_features = load_encoder(name, data.cache_dir, data.download).text_features
+            if position == self.prior_encoder and text_features and self.text_embeddings is None:
+                text_features(self._prompts(data)[0][:1])  # Some tokenizers are downloads of their own.
+
+    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+        splits = self._choose_images(data, request)
+        self.classes = list(splits["train"].classes)
+        self.images = {stage: split.paths for stage, split in splits.items()}
+        if "synthetic" in splits:
+            self.images["train"] = [*splits["train"].paths, *splits["synthetic"].paths]
+        sets = {stage: ADAPTATION_SETS[entry] for stage, entry in data.outliers.items() if isinstance(entry, str)}
+        self.scored = {
+            stage: torch.tensor(sorted(set(splits[stage].labels)))
+            for stage, dataset in [("test", self.dataset), *sets.items()]
+            if dataset.shifted is not None and UNKNOWN not in splits[stage].labels
+        }
+        count = len(splits["train"]) + len(splits.get("synthetic", ()))
+        request.admit(ProblemSize(count, len(splits["val"]), len(self.classes), [0] * len(self.encoder_names)))
+        stages = self._encode({stage: split for stage, split in splits.items() if len(split)}, data, device)
+        if (extra := stages.pop("synthetic", None)) is not None:
+            extra = extra._replace(synthetic=torch.ones_like(extra.labels, dtype=torch.bool))
+            stages["train"] = concatenate(stages["train"], extra)
+        for stage in data.outliers.keys() - splits.keys():
+            like = Features(next(iter(stages.values())).features.encoded)
+            rows = read_outlier_file(data.outliers[stage], self.encoder_names, self.classes, like)
+            stages[stage] = rows._replace(features=self._with_prior([x.float() for x in rows.features.encoded]))
+        return stages
+
+    def _choose_images(self, data: FewShotData, request: Request) -> dict[str, Split]:
+        splits = self.dataset.load(data.root, data.download)
+        for stage, entry in data.outliers.items():
+            if isinstance(entry, str):
+                splits[stage] = relabel(ADAPTATION_SETS[entry].load(data.root, data.download)["test"], splits["train"])
+            elif entry.suffix != ".npz":
+                splits[stage] = relabel(read_outlier_folder(entry, data.screen), splits["train"])
+        # ImageNet's million are listed from its folders. For the others, any seed should find its images.
+        require_files([path for split in splits.values() if not split.listed_from_disk for path in split.paths])
+        splits["train"] = (
+            splits["train"].k_shot(request.shots, data.seed) if request.training else splits["train"].select([])
+        )
+        splits["val"] = splits["val"].select(request.validation_subset(splits["val"].labels, data.seed))
+        if self.synthetic_path is not None and request.training:
+            count = self.synthetic_shots or paper_count(len(splits["train"]) // len(splits["train"].classes))
+            splits["synthetic"] = read_synthetic(Path(self.synthetic_path).expanduser(), splits["train"], count)
+        return splits
+
+    def _prompts(self, data: FewShotData) -> list[list[str]]:
+        if self.sentences is None:
+            usual = [self.dataset.template] if self.dataset.template else None
+            self.templates = self.templates or usual or prompts.imagenet_templates()
+            return prompts.from_templates(self.templates, self.classes)
+        if self.sentences != "paper":
+            return prompts.from_file(Path(self.sentences).expanduser(), self.classes)
+        source = prompts.paper_sentences(str(self.dataset.sentences))
+        ensure_present("The paper's file of sentences", [source], data.root, data.download)
+        return prompts.from_file(data.root / source.target, self.classes)
+
+    def _encode(self, splits: dict[str, Split], data: FewShotData, device: torch.device) -> dict[str, Examples]:
+        # Prompts and weights come first, so that a wrong name fails before any long work.
+        class_prompts = [] if self.prior_encoder is None or self.text_embeddings is not None else self._prompts(data)
+        encoders = data.cached_encoders(self.encoder_names, device, self.batch_size)
+        self.encoders = [EncoderRecord(x.name, x.encoder.weights_digest) for x in encoders]
+        crops = {stage: self.train_crops if stage in ("train", "synthetic") else 0 for stage in splits}
+        encoded: dict[str, list[Tensor]] = {}
+        for count in dict.fromkeys(crops.values()):  # Stages go together, so that only one batch is short.
+            stages = [stage for stage in splits if crops[stage] == count]
+            paths = [path for stage in stages for path in splits[stage].paths]
+            features = encode_images(encoders, paths, digest_files(paths, data.workers), count, data.seed)
+            parts = zip(*(x.split([len(splits[stage]) for stage in stages]) for x in features), strict=True)
+            encoded |= {stage: list(part) for stage, part in zip(stages, parts, strict=True)}
+        for encoder in encoders:
+            log.info(encoder.summary())
+        if self.prior_encoder is not None and class_prompts:
+            self.text_embeddings = encoders[self.prior_encoder].class_embeddings(class_prompts)
+        for encoder in encoders:  # A process may keep them for its next run, and the fit needs the device's memory.
+            encoder.encoder.network.cpu()
+        return {
+            stage: Examples(self._with_prior(encoded[stage]), torch.tensor(split.labels), len(self.classes))
+            for stage, split in splits.items()
+        }
+
+    def _with_prior(self, encoded: list[Tensor]) -> Features:
+        if self.prior_encoder is None or self.text_embeddings is None:
+            return Features(tuple(encoded))
+        if encoded[self.prior_encoder].shape[1] != self.text_embeddings.shape[1]:
+            raise FewShotError(
+                f"The model's zero-shot classifier is not from {self.encoder_names[self.prior_encoder]}."
+            )
+        return Features.with_prior(encoded, self.prior_encoder, self.text_embeddings)

@@ -1,0 +1,77 @@
+"""What a frozen encoder is shown of a file, the key of that in the cache, and decoding it beside the networks' work."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from threadpoolctl import ThreadpoolController
+
+from fewshot_gp.encoders.images import ImageRef, random_crop, read_image
+
+T = TypeVar("T")
+
+
+class View(NamedTuple):
+    """An image with its sides divided by `reduction`, or a random crop of that. `key` says all that decides it."""
+
+    image: ImageRef
+    key: bytes
+    reduction: int = 1
+    is_crop: bool = False
+
+    @staticmethod
+    def of(image: ImageRef, digest: bytes, reduction: int) -> "View":
+        """At its full size, an image goes by the `digest` of its file alone."""
+        return View(image, digest if reduction == 1 else _derived(digest, f"reduced {reduction}"), reduction)
+
+    def crop(self, seed: int, number: int) -> "View":
+        return View(self.image, _derived(self.key, f"crop {seed} {number}"), self.reduction, is_crop=True)
+
+    def read(self) -> Image.Image:
+        image = read_image(self.image, self.reduction)
+        return random_crop(image, np.random.default_rng(list(self.key))) if self.is_crop else image
+
+    def __str__(self) -> str:
+        return str(self.image)
+
+
+def _derived(key: bytes, change: str) -> bytes:
+    return hashlib.sha256(key + change.encode()).digest()
+
+
+def common_side(sides: Sequence[int | None]) -> int | None:
+    """The input size that one decoding must serve for all encoders; None if one of them takes images unscaled."""
+    return None if None in sides else max(filter(None, sides))
+
+
+def one_ahead(batches: Iterable[T]) -> Iterator[T]:
+    """Each batch, once the next has been drawn. If drawing one starts its decoding, that overlaps this one's use."""
+    return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])) if batch is not None)
+
+
+@contextmanager
+def readers(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that decode. On an error or a signal, what they have not begun is dropped."""
+    pool = ThreadPoolExecutor(workers, initializer=_work_alone, initargs=(_openmp(),))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _work_alone(openmp: ThreadpoolController) -> None:
+    """Or a reader's tensor operations start a team of threads, which spins on the cores that the networks need."""
+    torch.get_num_threads()  # torch sets a thread's count on its first use, which would undo the next line.
+    openmp.limit(limits=1)  # Unlike torch's own setting, this holds for the calling thread alone.

@@ -1,0 +1,1 @@
+"""A user's own labelled images: folders, label files, and screening them."""

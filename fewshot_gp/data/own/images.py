@@ -1,0 +1,213 @@
+"""A user's labelled images, checked and split for either kind of method."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fewshot_gp._released.members import former_names
+from fewshot_gp._util.files import value_digest
+from fewshot_gp._util.seeding import generator
+from fewshot_gp.data.features.prompts import PHOTO
+from fewshot_gp.data.outliers import UNKNOWN, match_classes
+from fewshot_gp.data.own.layouts import Classes, Listing, read_listing
+from fewshot_gp.data.own.screening import ImageHash, Screen, content_key, near_copies
+from fewshot_gp.data.splits import STAGES, Split
+from fewshot_gp.errors import FewShotError, listing, suggestion
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT_CLASSES = 0.2
+
+MISLABELLED = "likely mislabelled"
+COPY, LEAK, CONFLICT, NEAR = "copy", "copy of a training image", "copy with another label", "near copy"
+_OUTCOMES = {
+    COPY: "Copies count once",
+    LEAK: "Copies of training images are left out of the test and the validation",
+    CONFLICT: "Some images are there twice, with two labels",
+    NEAR: "Some images look like near copies, which make the figures and the probabilities too good",
+}
+
+
+class Finding(NamedTuple):
+    """An image to look at: a duplicate of `other`, or one that a model takes for `other_label` with `confidence`."""
+
+    kind: str
+    path: Path
+    label: str
+    other: Path | None
+    other_label: str
+    confidence: float | None = None
+
+
+@former_names("looks")
+class Screened:
+    """Images by stage and class, without the unreadable ones and the copies.
+
+    Each class is in the order of its pixels' digests, so that no result depends on a file's name, place or format.
+
+    Attributes:
+        hashes: Of every readable file.
+    """
+
+    def __init__(self, stages: Mapping[str, Classes], screen: Screen) -> None:
+        self.hashes = screen.readable(
+            path for classes in stages.values() for paths in classes.values() for path in paths
+        )
+        self.stages: dict[str, Classes] = {}
+        self.duplicates: list[Finding] = []
+        first: dict[str, tuple[str, str, Path]] = {}
+        for stage in (stage for stage in STAGES if stage in stages):
+            kept, seen = self.stages.setdefault(stage, {}), dict[tuple[str, str], Path]()
+            for label, paths in sorted(stages[stage].items()):
+                readable = sorted((self.hashes[path].digest, path) for path in paths if path in self.hashes)
+                if not readable:
+                    log.warning(f"No {stage} image of the class {label} is readable, so it is left out.")
+                for digest, path in readable:
+                    own = stage, label, path
+                    earlier = first.setdefault(digest, own)
+                    if (label, digest) in seen:
+                        self.duplicates.append(Finding(COPY, path, label, seen[label, digest], label))
+                        continue
+                    if earlier is not own:
+                        kind = CONFLICT if earlier[0] == stage else LEAK
+                        self.duplicates.append(Finding(kind, path, label, earlier[2], earlier[1]))
+                    if earlier[0] == stage:
+                        seen[label, digest] = path
+                        kept.setdefault(label, []).append(path)
+        self._warn(COPY, LEAK, CONFLICT)
+
+    def find_near_copies(self) -> None:
+        """Of training images, among all. They are only listed: a fixed camera's pictures may all look alike."""
+        rows = [(path, label) for classes in self.stages.values() for label, paths in classes.items() for path in paths]
+        hashes: list[ImageHash] = [self.hashes[path] for path, _ in rows]
+        for row, other in near_copies([x.sketch for x in hashes], sum(map(len, self.stages["train"].values()))):
+            if hashes[row].digest != hashes[other].digest:
+                self.duplicates.append(Finding(NEAR, *rows[row], *rows[other]))
+        self._warn(NEAR)
+
+    def _warn(self, *kinds: str) -> None:
+        for kind in kinds:
+            if pairs := [f"{found.path} = {found.other}" for found in self.duplicates if found.kind == kind]:
+                log.warning(f"{_OUTCOMES[kind]}: {listing(pairs, 2)}.")
+
+
+def require_two_classes(classes: Sequence[str], place: object) -> None:
+    if len(classes) < 2:
+        found = f"only the class {classes[0]}" if classes else "no readable images"
+        raise FewShotError(f"{place} has {found}. Give at least two classes.")
+
+
+class OwnImages:
+    """`data.path` and `data.test_path`.
+
+    Attributes:
+        known_classes: A fitted model's, if the images are only to test it.
+        screened: Once loaded.
+    """
+
+    template, sentences, shifted = PHOTO, None, None
+    known_classes: Sequence[str] | None = None
+    screened: Screened
+
+    def __init__(self, path: str | None, test_path: str | None, screen: Screen) -> None:
+        if not path:
+            raise FewShotError("Give your class folders, or a CSV file of path and label, as --data.path.")
+        self.path, self.screen = Path(path).expanduser(), screen
+        self.test_path = None if test_path is None else Path(test_path).expanduser()
+        self.title = self.path.resolve().name
+
+    @functools.cached_property
+    def _listing(self) -> Listing:
+        found = read_listing(self.path)
+        if self.test_path is not None:
+            tested = read_listing(self.test_path)
+            if "test" in found.stages:
+                found.notes.append(f"data.test_path replaces the test images in {self.path}.")
+            found.stages["test"] = tested.stages.get("test") or tested.merged()
+            found.notes.extend(tested.notes)
+        return found
+
+    def content(self) -> str | None:
+        """A digest of the files and their labels. None if they are not there, which loading then reports."""
+        if not all(path is None or path.exists() for path in (self.path, self.test_path)):
+            return None
+        return value_digest(
+            {
+                stage: {name: sorted((content_key(x) or b"").hex() for x in paths) for name, paths in classes.items()}
+                for stage, classes in self._listing.stages.items()
+            }
+        )
+
+    def _stages(self) -> dict[str, Classes]:
+        for note in self._listing.notes:
+            log.warning(note)
+        return dict(self._listing.stages)
+
+    def load(self, root: Path, download: bool) -> dict[str, Split[Path]]:
+        """Splits by image, over the training classes. The validation and test splits may be empty."""
+        stages = self._stages()
+        if "test" not in stages and "val" in stages:
+            log.info("There is no test split, so the validation images are tested on, and nothing is tuned on them.")
+            stages["test"] = stages.pop("val")
+        if self.known_classes is not None:
+            stages = {"test": stages.get("test") or stages["train"]}
+        elif "train" not in stages:
+            raise FewShotError(f"{self.path} has no training images, only {listing(list(stages))}.")
+        names = self.known_classes or sorted(stages["train"])
+        require_two_classes(names, self.path)
+        self.screened = Screened(
+            {stage: _renamed(classes, names, stage) for stage, classes in stages.items()}, self.screen
+        )
+        found = self.screened.stages
+        if self.known_classes is None:
+            require_two_classes(names := sorted(found["train"]), self.path)
+            self.screened.find_near_copies()
+        if "test" in found and not found["test"]:
+            raise FewShotError(
+                "Every test image is unreadable, or a copy of a training image. Give other images, or no test set."
+            )
+        groups = {stage: _renamed(found.get(stage, {}), names, stage) for stage in STAGES}
+        return {stage: Split.from_lists([groups[stage].get(name, []) for name in names], names) for stage in STAGES}
+
+    def load_by_class(self, ways: int, seed: int, trains: bool) -> dict[str, Split[Path]]:
+        """Splits with no class in common. A stage that is not given takes a fifth of them, and `ways` at least."""
+        stages = self._stages()
+        if sum(map(len, stages.values())) > len(merged := self._listing.merged()):
+            if self.test_path is not None:
+                raise FewShotError(
+                    f"{self.path} and {self.test_path} share classes, and an episodic method is tested on new ones. "
+                    "Remove data.test_path, or use gp_folder.yaml."
+                )
+            log.warning(f"The splits of {self.path} share classes, so they are joined, and split again by class.")
+            stages = {"train": merged}
+        self.screened = Screened(stages, self.screen)
+        groups = {stage: dict(self.screened.stages.get(stage, {})) for stage in STAGES}
+        pool, lacking = sorted(groups["train"]), [stage for stage in ("test", "val") if not groups[stage]]
+        if len(pool) < (needed := ways * (len(lacking) + trains)):
+            raise FewShotError(
+                f"Too few classes: {ways}-way episodes need {needed}, since training, validation and test share none, "
+                f"but {self.path} has {len(pool)} to split. Lower --data.ways, or use gp_folder.yaml, which needs two."
+            )
+        order = iter(generator(seed, "classes", 0).permutation(len(pool)))
+        for stage in lacking:
+            for _ in range(max(ways, round(_HELD_OUT_CLASSES * len(pool)))):
+                name = pool[next(order)]
+                groups[stage][name] = groups["train"].pop(name)
+        ordered = {stage: dict(sorted(classes.items())) for stage, classes in groups.items()}
+        return {stage: Split.from_lists(list(classes.values()), list(classes)) for stage, classes in ordered.items()}
+
+
+def _renamed(classes: Classes, names: Sequence[str], stage: str) -> Classes:
+    """Under the training classes' own spelling."""
+    renamed: Classes = {}
+    matches = dict(zip(classes, match_classes(list(classes), names), strict=True))
+    if unknown := [name for name, label in matches.items() if label == UNKNOWN and name not in names]:
+        raise FewShotError(
+            f"The {stage} classes {listing(unknown)} have no training images.{suggestion(unknown[0], names)} "
+            "Rename them, add training images, or give them as --data.ood_paths."
+        )
+    for name, paths in classes.items():
+        renamed.setdefault(name if name in names else names[matches[name]], []).extend(paths)
+    return renamed

@@ -1,0 +1,108 @@
+"""Reading each of a user's images once before any long work, to find those that are unreadable or copies."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fewshot_gp._util.files import file_digest, value_digest
+from fewshot_gp._util.progress import progress
+from fewshot_gp.data.features.cache import FeatureCache
+from fewshot_gp.data.features.encoding import chunks
+from fewshot_gp.encoders.images import READER_VERSION, UnreadableImage, read_image
+from fewshot_gp.errors import FewShotError, listing
+
+log = logging.getLogger(__name__)
+
+_SIDE, _DIGEST, _CHUNK, _STRIP = 16, 32, 1024, 32
+# The distance between two sketches, over the smaller of their own spreads.
+_NEAR = 0.1
+
+
+class ImageHash(NamedTuple):
+    """The SHA-256 of an image's pixels, which no name or lossless format changes; and the image at 16 × 16, [768]."""
+
+    digest: str
+    sketch: Tensor
+
+
+def content_key(path: Path) -> bytes | None:
+    """The SHA-256 of a file, or None if it cannot be opened. Reading it as an image says why."""
+    try:
+        return file_digest(path) if path.is_file() else None
+    except OSError:
+        return None
+
+
+@dataclass(frozen=True)
+class Screen:
+    """With `skip`, unreadable images are left out with a warning. `switch` says how a user asks for that."""
+
+    cache_dir: Path
+    workers: int
+    skip: bool
+    switch: str
+
+    def readable(self, paths: Iterable[Path]) -> dict[Path, ImageHash]:
+        cache, paths = FeatureCache(self.cache_dir, value_digest(["looks", READER_VERSION])), list(dict.fromkeys(paths))
+        rows, failures = dict[Path, Tensor](), list[UnreadableImage]()
+        with ThreadPoolExecutor(self.workers) as pool, progress("Reading images", "image", total=len(paths)) as bar:
+            keys = dict(zip(paths, pool.map(content_key, paths), strict=True))
+            known = cache.get(filter(None, keys.values()))
+            rows |= {path: known[key] for path, key in keys.items() if key in known}
+            bar.update(len(rows))
+            for part in chunks([path for path in paths if path not in rows], _CHUNK):
+                new = {}
+                for path, row in zip(part, pool.map(_hash, part), strict=True):
+                    bar.update()
+                    if isinstance(row, UnreadableImage):
+                        failures.append(row)
+                    elif key := keys[path]:
+                        rows[path] = new[key] = row
+                if new:
+                    cache.put(list(new), torch.stack(list(new.values())))
+        self._report(failures)
+        return {path: ImageHash(row[:_DIGEST].numpy().tobytes().hex(), row[_DIGEST:]) for path, row in rows.items()}
+
+    def _report(self, failures: list[UnreadableImage]) -> None:
+        lines = "".join(f"\n  {failure.path}: {failure.reason}" for failure in failures)
+        if failures and not self.skip:
+            raise FewShotError(
+                f"{len(failures):,} of the images cannot be read:{lines}\nMend them, or skip them with {self.switch}."
+            )
+        if failures:
+            log.info(f"Unreadable:{lines}")
+            log.warning(f"Skipped {len(failures):,} unreadable: {listing([failure.path for failure in failures])}.")
+
+
+def _hash(path: Path) -> Tensor | UnreadableImage:
+    try:
+        image = read_image(path)
+    except UnreadableImage as error:
+        return UnreadableImage(path, error.reason)  # Without its traceback, which holds the pixels.
+    digest = hashlib.sha256(str(image.size).encode())
+    for top in range(0, image.height, _STRIP):  # A photograph's pixels in one piece take longer to copy than to hash.
+        digest.update(image.crop((0, top, image.width, min(top + _STRIP, image.height))).tobytes())
+    sketch = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=_SIDE).tobytes()
+    return torch.tensor(np.frombuffer(digest.digest() + sketch, dtype=np.uint8))
+
+
+def near_copies(sketches: Sequence[Tensor], originals: int) -> list[tuple[int, int]]:
+    """Pairs (row, earlier row) that look like one picture resized or saved again. The second is below `originals`."""
+    pairs: list[tuple[int, int]] = []
+    rows = torch.stack(list(sketches)).float()
+    spreads = (rows.view(len(rows), -1, 3).var(1).sum(-1) * _SIDE**2).sqrt()
+    for numbers in torch.arange(len(rows)).split(_CHUNK):
+        distances = torch.cdist(rows[numbers] - 128, rows[:originals] - 128)
+        distances /= torch.minimum(spreads[numbers, None], spreads[:originals]).clamp_min(1)
+        nearest, other = distances.masked_fill_(numbers[:, None] <= torch.arange(originals), torch.inf).min(1)
+        pairs += zip(numbers[nearest < _NEAR].tolist(), other[nearest < _NEAR].tolist(), strict=True)
+    return pairs

@@ -1,0 +1,1 @@
+"""CDKT's baselines, which learn from episodes."""

@@ -1,0 +1,1 @@
+"""The GP ensemble's baselines, which fit on frozen features."""

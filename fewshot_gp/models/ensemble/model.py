@@ -1,0 +1,175 @@
+"""The default recipe's kernel and prior mean, as functions of its hyper-parameters.
+
+With whitened unit rows `z_e` of encoder `e`, their unit class means `p_ec`, and normalised zero-shot scores `P`:
+
+    k(x, x') = Σ_e w_e exp(β (z_e · z'_e − 1))
+    m_c(x)   = η Σ_e w_e (z_e · p_ec − h_ec) + γ P_c + ζ / √n_c,   centred over classes
+
+`h` holds back a class whose mean lies close to others, and so close to everything. `ζ` makes up for what a class
+loses by having few rows, `n_c`. The targets are one-hot labels minus 1/C, with noise variance σ².
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewshot_gp._released.members import former_names
+from fewshot_gp.gp.kernels import spherical_rbf, unit
+from fewshot_gp.gp.linear_algebra import NO_SCATTER, class_means
+from fewshot_gp.models.ensemble.whitening import fit_whitening
+from fewshot_gp.records import Examples, Features
+
+_HUB_PENALTY = 0.3
+_HUB_NEIGHBOURS = 3
+_STRUCTURE_ROWS = 512
+_FEWEST_ROWS = 10  # Among fewer, well-separated classes cannot be told from noise.
+
+
+@former_names("sharpness")
+class Hyperparameters(NamedTuple):
+    """Scalars, but for `weights`.
+
+    Attributes:
+        inverse_temperature: β, which is `1/ℓ²` for the length scale `ℓ` of the RBF kernel.
+        noise: σ².
+        prototype_scale: η.
+        prior_scale: γ.
+        rarity_scale: ζ.
+        weights: `w`, [E], which sums to 1.
+    """
+
+    inverse_temperature: Tensor
+    noise: Tensor
+    prototype_scale: Tensor
+    prior_scale: Tensor
+    rarity_scale: Tensor
+    weights: Tensor
+
+
+class MeanTerms(NamedTuple):
+    """The parts of M rows' prior mean, each centred over classes. None depends on the hyper-parameters.
+
+    Attributes:
+        prototypes: `z · p − h`, [E, M, C].
+        prior: `P`, [M, C], or None.
+        rarity: `1 / √n`, [C].
+    """
+
+    prototypes: Tensor
+    prior: Tensor | None
+    rarity: Tensor
+
+    def __call__(self, hyper: Hyperparameters) -> Tensor:
+        """`m`, [M, C]."""
+        mean = torch.tensordot(hyper.prototype_scale * hyper.weights, self.prototypes, dims=1)
+        mean = mean + hyper.rarity_scale * self.rarity
+        return mean if self.prior is None else mean + hyper.prior_scale * self.prior
+
+
+class Geometry:
+    """The whitening, class means and scale of the prior that one training set defines.
+
+    The whitening is fitted on `whiten_on`, which is `train` by default.
+    """
+
+    def __init__(self, train: Examples, whiten_on: Examples | None = None) -> None:
+        basis = whiten_on or train
+        self.whitenings = [fit_whitening(unit(x), basis.labels, basis.classes) for x in basis.features.encoded]
+        self.rows = self.whiten(train.features)
+        self.prototypes = [unit(class_means(z, train.labels, train.classes)) for z in self.rows]
+        self.hubness = [_hubness(prototypes) for prototypes in self.prototypes]
+        self.rarity = _centred(train.counts().to(self.rows[0].dtype).rsqrt())
+        self.targets = train.one_hot() - 1 / train.classes
+        self.prior_norm = prior_norm(train.features.prior)
+
+    def whiten(self, features: Features) -> list[Tensor]:
+        """Each `z_e`, [M, D_e]."""
+        return [whiten(unit(x)) for whiten, x in zip(self.whitenings, features.encoded, strict=True)]
+
+    def mean_terms(self, whitened: list[Tensor], prior: Tensor | None) -> MeanTerms:
+        scores = [z @ p.mT - h for z, p, h in zip(whitened, self.prototypes, self.hubness, strict=True)]
+        return MeanTerms(_centred(torch.stack(scores)), normalised_prior(prior, self.prior_norm), self.rarity)
+
+
+def prior_norm(scores: Tensor | None) -> float:
+    """The root-mean-square row norm of the training rows' centred scores [N, C]; 0 without any."""
+    return 0.0 if scores is None else float(_centred(scores.double()).square().sum(-1).mean().sqrt())
+
+
+def normalised_prior(scores: Tensor | None, norm: float) -> Tensor | None:
+    """`P`, [M, C]; None if there are no scores, or if the training rows' said nothing."""
+    return _centred(scores) / norm if scores is not None and norm > 0 else None
+
+
+def structure_weights(features: Features, floor: float) -> Tensor:
+    """Weights of the encoders that need no labels, [E]. None is below `floor` times the largest.
+
+    `w_e ∝ v_e^¾ (1 − u / (D_e · variance of the centred rows' cosines))`. `v_e` is the unit rows' total variance,
+    which tends to be larger for better encoders. The bracket silences pure noise, whose cosines have variance
+    `1/D`; `u` is 1 plus two standard errors of that ratio.
+    """
+    sample = features.select(slice(None, None, 1 + features.rows // _STRUCTURE_ROWS))
+    pairs, weights = sample.rows * (sample.rows - 1) / 2, []
+    for x in map(unit, sample.encoded):
+        centred = unit(x - x.mean(0))
+        off_diagonal = ~torch.eye(len(x), dtype=torch.bool, device=x.device)
+        ratio = (centred @ centred.mT)[off_diagonal].var() * x.shape[1]
+        structure = (1 - (1 + 2 * (2 / pairs) ** 0.5) / ratio).clamp_min(0) if len(x) >= _FEWEST_ROWS else 1
+        weights.append(x.var(0).sum() ** 0.75 * structure)
+    relative = torch.stack(weights) / torch.stack(weights).max().clamp_min(NO_SCATTER)
+    relative = relative.clamp_min(floor)
+    return relative / relative.sum()
+
+
+def cosines(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
+    """Each encoder's `z · z'`, [M, N]."""
+    return [x @ y.mT for x, y in zip(first, second, strict=True)]
+
+
+def kernel(first: list[Tensor], second: list[Tensor], hyper: Hyperparameters) -> Tensor:
+    """`k` of whitened rows, [M, N], in the memory of two such matrices. It has no gradient."""
+    total = first[0].new_zeros(len(first[0]), len(second[0]))
+    scratch = torch.empty_like(total)
+    for x, y, weight in zip(first, second, hyper.weights, strict=True):
+        total.addcmul_(spherical_rbf(torch.mm(x, y.mT, out=scratch), hyper.inverse_temperature, out=scratch), weight)
+    return total
+
+
+class _KernelOfCosines(torch.autograd.Function):
+    """Autograd would keep several matrices an encoder. This keeps none, and takes the exponentials again."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: list[Tensor], inverse_temperature: Tensor, weights: Tensor, noise: Tensor) -> Tensor:
+        ctx.parts = parts
+        ctx.save_for_backward(inverse_temperature, weights)
+        total, scratch = torch.zeros_like(parts[0]), torch.empty_like(parts[0])
+        for part, weight in zip(parts, weights, strict=True):
+            total.addcmul_(spherical_rbf(part, inverse_temperature, out=scratch), weight)
+        total.diagonal().add_(noise)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+        inverse_temperature, weights = ctx.saved_tensors
+        scratch, sums, moments = torch.empty_like(ctx.parts[0]), [], []
+        for part in ctx.parts:
+            sums.append(spherical_rbf(part, inverse_temperature, out=scratch).mul_(gradient).sum())
+            moments.append(scratch.mul_(part).sum())
+        by_weight = torch.stack(sums)
+        return None, weights @ (torch.stack(moments) - by_weight), by_weight, gradient.diagonal().sum()
+
+
+def kernel_of_cosines(parts: list[Tensor], hyper: Hyperparameters, with_noise: bool) -> Tensor:
+    """`k`, or `k + σ²I`, from each encoder's cosines [M, N]. Differentiable in the hyper-parameters."""
+    return _KernelOfCosines.apply(parts, hyper.inverse_temperature, hyper.weights, hyper.noise * with_noise)
+
+
+def _hubness(prototypes: Tensor) -> Tensor:
+    """`h`: a share of each class mean's mean cosine with its nearest others, [C, D] to [C]."""
+    others = (prototypes @ prototypes.mT).fill_diagonal_(-1)
+    return _HUB_PENALTY * others.topk(min(_HUB_NEIGHBOURS, len(prototypes) - 1)).values.mean(-1)
+
+
+def _centred(scores: Tensor) -> Tensor:
+    return scores - scores.mean(-1, keepdim=True)

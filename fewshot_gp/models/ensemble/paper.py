@@ -1,0 +1,120 @@
+"""The kernel and prior mean of Miao et al., over the unit features `g_e` of each encoder.
+
+    k(x, x') = Σ_e base(l_e ∘ g_e(x), l_e ∘ g_e(x'))
+    m(x)     = 0,  or a learnt constant,  or γ · softmax(τ · zero-shot cosines)
+
+The targets are one-hot labels, with noise variance σ².
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewshot_gp.gp.exact import condition
+from fewshot_gp.gp.kernels import RADIAL_KERNELS, squared_distances, unit
+from fewshot_gp.models.ensemble.evidence import lower_kernel
+from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
+from fewshot_gp.records import Examples, Features
+
+Mean = Literal["zero", "constant", "clip"]
+Kernel = Literal["rbf", "laplacian", "matern"]
+Lengths = Literal["vector", "scalar"]
+Objective = Literal["marginal", "predictive"]
+
+
+class PaperPrior(nn.Module):
+    """Positive parameters are stored as logarithms. They start at σ² = 0.01, γ = 1, τ = 100 and `l` = 1.
+
+    Args:
+        sizes: The size of each `l_e`: the encoder's width, or 1.
+    """
+
+    def __init__(self, mean: Mean, kernel: Kernel, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.mean_kind, self.kernel_kind, self.base = mean, kernel, RADIAL_KERNELS[kernel]
+        self.log_lengths = nn.ParameterList(torch.zeros(size) for size in sizes)
+        self.log_noise = nn.Parameter(torch.tensor(math.log(0.01)))
+        if mean == "constant":
+            self.constant = nn.Parameter(torch.zeros(()))
+        if mean == "clip":
+            self.log_gamma = nn.Parameter(torch.zeros(()))
+            self.log_tau = nn.Parameter(torch.tensor(math.log(100.0)))
+
+    @torch.no_grad()
+    def scatter_lengths(self, random: np.random.Generator) -> None:
+        """Draw each length within 10% of 1."""
+        for parameter in self.log_lengths:
+            parameter.copy_(torch.from_numpy(np.log(random.uniform(0.9, 1.1, len(parameter)))))
+
+    @property
+    def noise(self) -> Tensor:
+        return self.log_noise.exp()
+
+    @property
+    def lengths(self) -> list[Tensor]:
+        return [parameter.exp() for parameter in self.log_lengths]
+
+    def mean(self, features: Features, classes: int) -> Tensor:
+        """`m`, [M, C]."""
+        if self.mean_kind == "clip":
+            assert features.prior is not None
+            return self.log_gamma.exp() * (self.log_tau.exp() * features.prior).softmax(-1)
+        constant = self.constant if self.mean_kind == "constant" else self.log_noise.new_zeros(())
+        return constant.expand(features.rows, classes)
+
+    def scale(self, features: Features) -> list[Tensor]:
+        """Each `l_e ∘ g_e`, [M, D_e]."""
+        return [unit(x) * length for x, length in zip(features.encoded, self.lengths, strict=True)]
+
+    def kernel(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+        """`k` of two sets of scaled rows, [M, N]."""
+        kernel = first[0].new_zeros(len(first[0]), len(second[0]))
+        for x, y in zip(first, second, strict=True):
+            kernel += self.base(squared_distances(x, y))
+        return kernel
+
+
+_PREFIX = "gp."
+
+
+class PaperPredictor(ExactGPPredictor):
+    """`gp` is frozen from here on."""
+
+    kind = "gp_ensemble_paper"
+    offset = 0.0
+
+    def __init__(self, train: Examples, gp: PaperPrior, link: dict[str, float]) -> None:
+        self.train, self.gp, self.link = train, gp.requires_grad_(False), link
+        self.prior_variance = len(train.features.encoded)
+        self.rows = gp.scale(train.features)
+        residuals = train.one_hot() - gp.mean(train.features, train.classes)
+        self.posterior = condition(lower_kernel(self.rows, gp.base), residuals, gp.noise)
+
+    def embed(self, features: Features) -> list[Tensor]:
+        return self.gp.scale(features)
+
+    def kernel(self, first: list[Tensor], second: list[Tensor] | None = None) -> Tensor:
+        return self.gp.kernel(first, second or self.rows)
+
+    def kernel_parts(self, embedded: list[Tensor]) -> list[Tensor]:
+        return [self.gp.kernel([x], [x]) for x in embedded]
+
+    def prior_mean(self, features: Features, embedded: list[Tensor]) -> Tensor:
+        return self.gp.mean(features, self.train.classes)
+
+    def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        settings, tensors = super().export()
+        sizes = [len(length) for length in self.gp.lengths]
+        settings["gp"] = {"mean": self.gp.mean_kind, "kernel": self.gp.kernel_kind, "sizes": sizes}
+        return settings, tensors | self.gp.state_dict(prefix=_PREFIX)
+
+    @classmethod
+    def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        gp = PaperPrior(**settings["gp"])
+        own = {key.removeprefix(_PREFIX): x for key, x in tensors.items() if key.startswith(_PREFIX)}
+        gp.load_state_dict(own, assign=True)
+        return cls(cls.restore_rows(settings, tensors), gp, settings["link"])

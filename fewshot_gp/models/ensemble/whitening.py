@@ -1,0 +1,82 @@
+"""Whitening one encoder's features by the variation that does not tell classes apart."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewshot_gp.gp.kernels import unit
+from fewshot_gp.gp.linear_algebra import NO_SCATTER, class_means
+
+_VARIANCE_FLOOR = 0.3
+_FEW_ROWS = 5  # Up to about this many rows, variances are mostly noise.
+_ONE_SHOT_RIDGE = 2.0
+
+
+class Whitening(NamedTuple):
+    """`z = unit((d ∘ (x − μ)) W)`, where `W Wᵀ ∝ (S + λI)⁻¹`.
+
+    Only cosines of `z` are used. They are the same for every such `W`, so it comes from a Cholesky factor.
+
+    Attributes:
+        centre: `μ`, the mean of the class means, [D].
+        scale: `d`, [D].
+        left: `W` itself, [D, D]; or with `right`, `W = I − left · right`, [D, R].
+        right: None, or [R, D].
+    """
+
+    centre: Tensor
+    scale: Tensor
+    left: Tensor
+    right: Tensor | None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Unit rows [M, D] to whitened unit rows [M, D]."""
+        centred = (rows - self.centre).mul_(self.scale)
+        projected = centred @ self.left
+        return unit(projected if self.right is None else centred.addmm_(projected, self.right, alpha=-1))
+
+
+def fit_whitening(rows: Tensor, labels: Tensor, classes: int) -> Whitening:
+    """Fit on unit rows [N, D] and labels [N], by factoring the smaller of the N × N and D × D sides.
+
+    `d = (v + 0.3 + 25/N²)^(−1/2)` evens out the features. `v` mixes each one's within- and between-class variance,
+    both scaled to a mean of 1, in the ratio `N − C : C`. A few of CLIP's features are far larger than the rest, and
+    a diagonal can be estimated long before a covariance can.
+
+    `S` is then the within-class scatter (a sum, not a mean), and `λ = tr(S)/N`. At 1 shot there is none. The scatter
+    of the rows themselves stands in, since its main directions are mostly not about the class, with `λ = 2 tr(S)/C`.
+    """
+    means = class_means(rows, labels, classes)
+    centre = means.mean(0)
+    within, between = rows - means[labels], means - centre
+    share = classes / len(rows)
+    variance = share * _relative_variance(between) + (1 - share) * _relative_variance(within)
+    scale = (variance + _VARIANCE_FLOOR + (_FEW_ROWS / len(rows)) ** 2).rsqrt()
+
+    if _has_scatter(within):
+        deviations, ridge = within * scale, 1.0
+    elif _has_scatter(between):
+        deviations, ridge = between * scale, _ONE_SHOT_RIDGE
+    else:  # Constant features say nothing, and their rounding errors must not be blown up.
+        return Whitening(centre, 0 * scale, within[:0].mT, within[:0])
+    deviations /= (ridge * deviations.square().sum() / len(deviations)).sqrt()  # U, with S + λI ∝ I + UᵀU
+
+    identity = torch.eye(min(deviations.shape), dtype=rows.dtype, device=rows.device)
+    if rows.shape[1] <= len(deviations):
+        factor = torch.linalg.cholesky(identity.addmm(deviations.mT, deviations))
+        return Whitening(centre, scale, torch.linalg.solve_triangular(factor, identity, upper=False).mT, None)
+
+    # With L Lᵀ = I + U Uᵀ, the matrix I − Uᵀ L⁻ᵀ (L + I)⁻¹ U is a square root of (I + UᵀU)⁻¹.
+    factor = torch.linalg.cholesky(identity.addmm(deviations, deviations.mT))
+    left = torch.linalg.solve_triangular(factor, deviations, upper=False).mT
+    return Whitening(centre, scale, left, torch.linalg.solve_triangular(factor + identity, deviations, upper=False))
+
+
+def _has_scatter(deviations: Tensor) -> bool:
+    return bool(torch.linalg.vector_norm(deviations).square() > NO_SCATTER * len(deviations))
+
+
+def _relative_variance(deviations: Tensor) -> Tensor:
+    variance = deviations.square().mean(0)
+    return variance / variance.mean() if _has_scatter(deviations) else torch.ones_like(variance)

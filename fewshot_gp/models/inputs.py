@@ -1,0 +1,75 @@
+"""Checking users' arrays, with errors that name the encoder and the row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.records import Features
+
+_CHECK_ROWS = 1024
+
+
+def as_matrix(values: Any, what: str) -> Tensor:
+    """A finite [N, D] tensor. It shares the input's memory and type where it can, since inputs may be huge."""
+    if not isinstance(values, Tensor):
+        if hasattr(values, "toarray"):
+            raise FewShotError(f"{what} is sparse. Give a dense array.")
+        try:
+            array = np.asarray(values)
+            if array.dtype.kind in "OSU" or not array.dtype.isnative:
+                array = array.astype(np.float32)
+        except (TypeError, ValueError) as error:
+            raise FewShotError(f"{what} must be a table of numbers: {brief(error)}") from error
+        # torch can share neither read-only memory, without a warning, nor negative strides.
+        values = torch.from_numpy(
+            array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy()
+        )
+    if values.ndim != 2 or 0 in values.shape or values.is_complex():
+        raise FewShotError(f"{what} must be real numbers of the shape [rows, columns], not {list(values.shape)}.")
+    for start in range(0, len(values), _CHECK_ROWS):
+        finite = values[start : start + _CHECK_ROWS].float().isfinite().all(-1)
+        if not finite.all():
+            raise FewShotError(
+                f"{what} has NaN or infinity in row {start + int(finite.int().argmin())}, counting from 0."
+            )
+    return values.detach()
+
+
+def as_features(
+    encoded: Mapping[str, Any], prior: Any, classes: int, rows: int | None = None, prior_name: str = "The prior"
+) -> Features:
+    """Checked features, from arrays keyed by what messages should call them. `rows` is the number of labels."""
+    if not encoded:
+        raise FewShotError("There are no features. Give at least one encoder's.")
+    matrices = {what: as_matrix(values, what) for what, values in encoded.items()}
+    expected = len(next(iter(matrices.values()))) if rows is None else rows
+    for what, matrix in matrices.items():
+        if len(matrix) != expected:
+            source = "the first encoder has" if rows is None else "the labels have"
+            raise FewShotError(f"{what} has {len(matrix):,} rows, but {source} {expected:,}.")
+    if prior is not None:
+        prior = as_matrix(prior, prior_name)
+        if prior.shape != (expected, classes):
+            raise FewShotError(
+                f"{prior_name} must have a row an image and a column a class: {[expected, classes]}, "
+                f"not {list(prior.shape)}."
+            )
+    return Features(tuple(matrices.values()), prior)
+
+
+def require_alike(features: Features, train: Features, names: list[str]) -> None:
+    """Refuse new rows that are not from the training rows' encoders. `names` are those of `features`."""
+    if len(features.encoded) != len(train.encoded):
+        raise FewShotError(f"The model has {len(train.encoded)} encoders, but got features of {len(features.encoded)}.")
+    for what, new, old in zip(names, features.encoded, train.encoded, strict=True):
+        if new.shape[1] != old.shape[1]:
+            raise FewShotError(f"{what} has {new.shape[1]} columns, but had {old.shape[1]} in training.")
+
+
+def require_prior_as_in(features: Features, train: Features) -> None:
+    if (features.prior is None) != (train.prior is None):
+        raise FewShotError("Give prior scores for new rows if, and only if, the training rows have them.")

@@ -1,1 +1,0 @@
-"""What a method has fitted, and how it predicts. Nothing here imports Lightning."""
