@@ -26,7 +26,7 @@ from PIL import Image
 from fewshot_gp import GPEnsembleClassifier, ImageClassifier
 from fewshot_gp.api.classifier import ENCODERS
 from fewshot_gp.data.features import views
-from fewshot_gp.data.features.encoding import CachedEncoder, Decoded, digest_files, encode_images
+from fewshot_gp.data.features.encoding import CachedEncoder, digest_files, encode_images
 from fewshot_gp.data.folders import images_in, subfolders
 from fewshot_gp.data.own.screening import Screen
 from fewshot_gp.encoders.images import read_image
@@ -81,10 +81,12 @@ def photographs(args: argparse.Namespace, classes: list[list[Path]], scratch: Pa
         Image.fromarray((np.asarray(source) + noise).clip(0, 255).astype(np.uint8)).save(path, quality=92)
     settings = EncodingSettings(args.precision or native_precisions(DEVICE)[0], reduce_jpegs=True)
     encoders, whole = cold(args.encoders, settings, scratch), [read_image(path) for path in paths[:BATCH]]
-    batches = [[Decoded("", x.encoder.preprocess(image)) for image in whole] for x in encoders]
+    batches = [[x.encoder.preprocess(image) for image in whole] for x in encoders]
+    for x in encoders:
+        x.encoder.network.to(DEVICE)
 
     def bare() -> list[torch.Tensor]:
-        return [encoder.run(batch) for encoder, batch in zip(encoders, batches, strict=True)]
+        return [encoder.run(batch, paths, fill=False) for encoder, batch in zip(encoders, batches, strict=True)]
 
     exact, rounds = bare(), []
     for _ in range(ROUNDS):

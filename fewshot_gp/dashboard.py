@@ -1,8 +1,10 @@
-"""`python -m fewshot_gp.dashboard ENTITY [--project NAME]`: add a dashboard of the runs to a W&B project."""
+"""`fewshot-gp dashboard ENTITY [--project NAME]`: add a dashboard of the runs to a W&B project."""
 
-import argparse
 from importlib.util import find_spec
 from typing import Any
+
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.runs.console import command, parser_of
 
 CURVES = ("train/loss", "val/accuracy")
 BARS = {
@@ -37,18 +39,19 @@ def workspace(entity: str, project: str) -> Any:
 
 
 def main(args: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m fewshot_gp.dashboard", description="Add a dashboard to a W&B project.")
+    parser = parser_of("dashboard")
     parser.add_argument("entity", help="Your W&B user or team.")
     parser.add_argument("--project", default="fewshot_gp")
     options = parser.parse_args(args)
-    if find_spec("wandb_workspaces") is None:
-        parser.exit(1, "Error: The dashboard needs one more package. Run: pip install wandb-workspaces\n")
-    import wandb
+    with command(plugins=options.plugins):
+        if find_spec("wandb_workspaces") is None:
+            raise FewShotError("The dashboard needs one more package. Run: pip install wandb-workspaces")
+        import wandb
 
-    try:
-        print(workspace(options.entity, options.project).save().url)
-    except wandb.Error as error:
-        parser.exit(1, f"Error: W&B did not take the dashboard: {error}\n")
+        try:
+            print(workspace(options.entity, options.project).save().url)
+        except wandb.Error as error:
+            raise FewShotError(f"W&B did not take the dashboard: {error}") from error
 
 
 if __name__ == "__main__":

@@ -27,10 +27,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
+def choose(kind: str, name: str, table: Mapping[str, T], advice: str = "") -> T:
     """`table[name]`, or an error that lists the choices."""
     if name not in table:
-        raise FewShotError(f"Unknown {kind} '{name}'.{suggestion(name, table)} The choices are: {', '.join(table)}.")
+        hint = suggestion(name, table)
+        raise FewShotError(f"Unknown {kind} '{name}'.{hint} The choices are: {', '.join(table)}.{advice}")
     return table[name]
 
 

@@ -1,4 +1,4 @@
-"""`python -m fewshot_gp.grid GRID.yaml [--dry_run] [--key value ...]`: many runs, and a report over them."""
+"""`fewshot-gp grid GRID.yaml [--dry_run] [--key value ...]`: many runs, and a report over them."""
 
 import argparse
 from pathlib import Path
@@ -7,15 +7,15 @@ from fewshot_gp._util.startup import heavy_imports
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.experiments import stages
 from fewshot_gp.experiments.tasks import read_grid, read_plan, write_plan
-from fewshot_gp.runs.console import command
+from fewshot_gp.runs.console import command, parser_of
 from fewshot_gp.runs.launch import launch
 
 
 def main(args: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m fewshot_gp.grid",
+    parser = parser_of(
+        "grid",
+        "Any other arguments are those of train, and go to every task.",
         usage="%(prog)s GRID.yaml [options] [--key value ...]",
-        description="Run a grid on this machine. Any other arguments are those of train, and go to every task.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -29,6 +29,7 @@ def main(args: list[str] | None = None) -> None:
     only("--task", type=int, help="For schedulers: run the plan's task of this number.")
     only("--report_only", action="store_true", help="For schedulers: report on the plan's tasks.")
     options, extra = parser.parse_known_args(args)
+    extra += [f"--plugins={entry}" for entry in options.plugins]
     if options.jobs < 1:
         parser.error("--jobs must be at least 1.")
     if options.task is None:

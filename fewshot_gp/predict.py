@@ -1,11 +1,11 @@
-"""`python -m fewshot_gp.predict RUN/model PATH... [--support FOLDER] [--out FILE.csv]`: label images."""
+"""`fewshot-gp predict RUN/model PATH... [--support FOLDER] [--out FILE.csv]`: label images."""
 
-import argparse
 import os
 import sys
 from pathlib import Path
 
 from fewshot_gp._util.startup import heavy_imports
+from fewshot_gp.runs.console import command, parser_of
 
 
 def _path(text: str) -> Path:
@@ -13,7 +13,7 @@ def _path(text: str) -> Path:
 
 
 def main(args: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m fewshot_gp.predict", description="Label images with a saved model.")
+    parser = parser_of("predict")
     add = parser.add_argument
     add("model", type=_path, help="A run's folder, or the model/ in it.")
     add("paths", type=_path, nargs="+", metavar="PATH", help="Images, or folders with images at any depth.")
@@ -36,9 +36,8 @@ def main(args: list[str] | None = None) -> None:
 
     with heavy_imports():
         from fewshot_gp.api.command import predict
-        from fewshot_gp.runs.console import command
 
-    with command(stopped="Stopped before the end. No file was written."):
+    with command(stopped="Stopped before the end. No file was written.", plugins=options.plugins):
         try:
             predict(options)
         except BrokenPipeError:  # A reader such as head has had enough.

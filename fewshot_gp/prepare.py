@@ -1,4 +1,4 @@
-"""`python -m fewshot_gp.prepare`, with `train`'s arguments: fetch data and weights, and fill the cache."""
+"""`fewshot-gp prepare`, with `train`'s arguments: fetch data and weights, and fill the cache."""
 
 from fewshot_gp.runs.launch import launch
 

@@ -1,15 +1,14 @@
-"""`python -m fewshot_gp.report RUNS... [--out FOLDER]`: tables and figures over many runs."""
+"""`fewshot-gp report RUNS... [--out FOLDER]`: tables and figures over many runs."""
 
-import argparse
 import sys
 from pathlib import Path
 
-from fewshot_gp.errors import FewShotError, explain
 from fewshot_gp.experiments.report import METRICS, write_report
+from fewshot_gp.runs.console import command, parser_of
 
 
 def main(args: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m fewshot_gp.report", description="Compare runs, averaged over seeds.")
+    parser = parser_of("report")
     parser.add_argument("runs", nargs="+", type=Path, help="Run folders, or folders that hold them at any depth.")
     parser.add_argument("--out", type=Path, default=Path("report"), help="Where files go. By default, report/.")
     parser.add_argument("--metrics", nargs="+", default=METRICS, help=f"The columns. By default: {' '.join(METRICS)}.")
@@ -19,11 +18,8 @@ def main(args: list[str] | None = None) -> None:
     table("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="Print a method otherwise.")
     options = parser.parse_args(args)
     runs, out = [path.expanduser() for path in options.runs], options.out.expanduser()
-    try:
+    with command(plugins=options.plugins):
         print(write_report(runs, out, options.metrics, options.table_metric, options.against, dict(options.rename)))
-    except (FewShotError, OSError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
-        raise SystemExit(1) from error
     print(f"Markdown, CSV, LaTeX and figures are in {options.out}.", file=sys.stderr)
 
 

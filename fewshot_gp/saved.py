@@ -12,11 +12,12 @@ from torch import Tensor
 import fewshot_gp.models.baselines
 import fewshot_gp.models.cdkt.predictor
 import fewshot_gp.models.ensemble.paper  # noqa: F401  (importing a predictor registers its kind)
+from fewshot_gp._util.discovery import REMEDY, knows
 from fewshot_gp._util.files import atomic, file_digest, read_versioned, write_json
 from fewshot_gp._util.version import __version__
 from fewshot_gp.calibration.decisions import HeldOut, Policy
 from fewshot_gp.encoders.settings import EncodingSettings
-from fewshot_gp.errors import FewShotError, brief, choose, listing
+from fewshot_gp.errors import FewShotError, brief, listing
 from fewshot_gp.models.predictor import PREDICTORS, Predictor
 from fewshot_gp.records import EncoderRecord, ImageRecord
 
@@ -44,12 +45,13 @@ class SavedModel:
         encoders: The frozen encoders, in the order of the predictor's features.
         prior_encoder: The position in `encoders` of the one whose zero-shot scores are the prior.
         text_embeddings: That encoder's unit class embeddings, [C, D].
-        parameters: The arguments of the estimator that fitted it, if one did.
+        parameters: The GP ensemble's settings, as the estimator's arguments.
         policy: The coverage of its sets and how often it abstains, unless a caller asks otherwise.
         images: Those behind the distinct training rows, if they came from files.
         templates: The prompts behind `text_embeddings`, for a class that is added later; None for sentences.
         validation: An episodic model's embeddings [N, D] of a few validation images, and their labels [N].
         encoding: How its images went through the frozen encoders.
+        train_crops: The random crops of each training image that its features are the mean of; 0 for none.
     """
 
     method: str
@@ -64,6 +66,7 @@ class SavedModel:
     templates: list[str] | None = None
     validation: tuple[Tensor, Tensor] | None = None
     encoding: EncodingSettings = field(default_factory=EncodingSettings)
+    train_crops: int = 0
 
     def require_encoders(self, found: Sequence[EncoderRecord]) -> None:
         """Refuse encoders other than the model's own. They go by their weights, or by name where those are unknown."""
@@ -94,6 +97,7 @@ class SavedModel:
             "settings": settings,
             "encoders": [asdict(encoder) for encoder in self.encoders],
             "encoding": asdict(self.encoding),
+            "train_crops": self.train_crops,
             "prior_encoder": self.prior_encoder,
             "parameters": self.parameters,
             "policy": asdict(self.policy),
@@ -120,7 +124,9 @@ class SavedModel:
                 {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
                 for prefix in (_PREFIX, _HELD_OUT)
             )
-            predictor = choose("predictor", description["predictor"], PREDICTORS).restore(description["settings"], own)
+            if not knows(kind := description["predictor"], PREDICTORS):
+                raise FewShotError(f"The model in {folder} needs the method {description['method']}. {REMEDY}")
+            predictor = PREDICTORS[kind].restore(description["settings"], own)
             predictor.held_out = HeldOut.from_tensors(held_out)
             return cls(
                 method=description["method"],
@@ -135,6 +141,7 @@ class SavedModel:
                 templates=description.get("templates"),
                 validation=(tensors[_VALIDATION[0]], tensors[_VALIDATION[1]]) if _VALIDATION[0] in tensors else None,
                 encoding=EncodingSettings(**description.get("encoding", {})),
+                train_crops=description.get("train_crops", 0),
             )
         except (FileNotFoundError, KeyError, TypeError) as error:
             raise FewShotError(f"The model in {folder} is damaged or incomplete: {brief(error)}") from error

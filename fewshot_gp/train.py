@@ -1,4 +1,4 @@
-"""`python -m fewshot_gp.train --config NAME_OR_PATH [--config MORE] [--key value ...]`: fit, then test."""
+"""`fewshot-gp train --config NAME_OR_PATH [--config MORE] [--key value ...]`: fit, then test."""
 
 from fewshot_gp.runs.launch import launch
 

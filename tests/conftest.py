@@ -142,6 +142,15 @@ def predict(capsys):
 
 
 @pytest.fixture
+def tables(_isolated):
+    """For a test that registers parts."""
+    from tests.examples import as_in_a_new_process
+
+    with as_in_a_new_process():
+        yield
+
+
+@pytest.fixture
 def example_files(tiny_clip, data_root, monkeypatch):
     """The files that a manual's examples name, with the tiny CLIP in place of any pre-trained weights."""
     from fewshot_gp.encoders import from_open_clip

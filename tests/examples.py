@@ -1,23 +1,45 @@
-"""Running a manual's Python example, and checking what it made."""
+"""Running a manual's Python example, and undoing what it registers."""
 
 import runpy
+import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
-from fewshot_gp.data.episodic.sets import EPISODIC_SETS
-from fewshot_gp.encoders.registry import LOADERS
-from fewshot_gp.gp.deep_kernels import BASE_KERNELS
+from fewshot_gp import plugins
+from fewshot_gp._util import discovery
 from fewshot_gp.methods import METHODS
+from fewshot_gp.models.predictor import PREDICTORS
 from tests.commands import metrics
+
+
+@contextmanager
+def as_in_a_new_process():
+    """Whatever is registered inside, or imported from the working folder, is forgotten afterwards."""
+    names = "BASE_KERNELS", "LOADERS", "BACKBONES", "EPISODIC_SETS", "ADAPTATION_SETS", "_OWNERS"
+    baselines = list(plugins.BASELINES)
+    with ExitStack() as stack:
+        for table in (METHODS, PREDICTORS, *(getattr(plugins, name) for name in names)):
+            stack.enter_context(patch.dict(table))
+        stack.enter_context(patch.object(discovery, "_begun", set()))
+        stack.enter_context(patch.object(sys, "path", list(sys.path)))
+        here, before = str(Path.cwd()), set(sys.modules)
+        try:
+            yield
+        finally:
+            plugins.BASELINES[:] = baselines
+            for name in sys.modules.keys() - before:
+                if str(vars(sys.modules[name]).get("__file__")).startswith(here):
+                    del sys.modules[name]
 
 
 def check_example(code):
     if "learn2learn" in code:
-        pytest.importorskip("learn2learn", reason="the README says how to install learn2learn")
+        pytest.importorskip("learn2learn", reason="docs/data.md says how to install learn2learn")
     Path("script.py").write_text(code)
-    with patch.dict(METHODS), patch.dict(BASE_KERNELS), patch.dict(LOADERS), patch.dict(EPISODIC_SETS):
+    with as_in_a_new_process():
         names = runpy.run_path("script.py", run_name="script")
     if "main(" in code:
         assert [metrics(run)["accuracy"] > 0.5 for run in Path("runs").iterdir()] == [True] * code.count("main(")

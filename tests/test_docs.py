@@ -18,13 +18,15 @@ TEXT = "\n".join(PAGES.values())
 EXAMPLES = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 
 
-@pytest.mark.parametrize("code", EXAMPLES, ids=lambda code: str(len(code)))
-def test_a_python_example_runs(code, example_files, many_classes):
+@pytest.mark.parametrize("code", [x for x in EXAMPLES if "register_" not in x], ids=lambda code: str(len(code)))
+def test_a_python_example_runs(code, example_files):
+    """The plugin is run by its own tests."""
     check_example(code)
 
 
-def test_the_commands_for_one_s_own_images_run(example_files, many_classes, train, predict):
-    lines = re.findall(r"^python -m fewshot_gp\.(predict|train) (.*(?:photos|many_classes).*)", TEXT, re.M)
+def test_the_commands_for_one_s_own_images_run(example_files, many_classes, train, predict, tables):
+    Path("my_parts.py").write_text(next(code for code in EXAMPLES if "register_" in code))
+    lines = re.findall(r"^fewshot-gp (predict|train) (.*(?:photos|many_classes|my_parts).*)", TEXT, re.M)
     for name, line in sorted(set(lines), reverse=True):
         quick = ["--trainer.max_steps", 2, "--data.val_episodes", 5, "--data.test_episodes", 5] * ("cdkt" in line)
         args = shlex.split(line, comments=True)
@@ -33,7 +35,7 @@ def test_the_commands_for_one_s_own_images_run(example_files, many_classes, trai
     assert sum(row["label"] in row["path"] for row in table("predictions.csv")) >= 9
 
 
-@pytest.mark.parametrize("line", re.findall(r"^python -m fewshot_gp\.(?:train|prepare) (--config [a-z].*)", TEXT, re.M))
+@pytest.mark.parametrize("line", re.findall(r"^fewshot-gp (?:train|prepare) (--config [a-z].*)", TEXT, re.M))
 def test_a_command_is_accepted(line):
     line = line.replace("RUN/model", str(PROJECT / "tests/format_1/cdkt"))
     assert FewShotCLI(shlex.split(line, comments=True)).model.name in METHODS
@@ -46,5 +48,15 @@ def test_the_manual_has_every_key_and_no_other():
 
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
-        for target in re.findall(r"\]\(([^)#]+)", text):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            file = (page.parent / target).resolve() if target else page
+            assert file.exists(), f"{page.name} links to {target}"
+            titles = re.findall(r"^#+ (.*)", PAGES.get(file, ""), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not anchor or anchors.count(anchor) == 1, f"{page.name} links to {target}#{anchor}"
+
+
+def test_the_files_of_the_package_that_it_names_exist():
+    named = re.findall(r"`(?:fewshot_gp/)?((?:\w+/)+\w+\.py|(?:models|_released)/[\w/]*)`", TEXT)
+    assert len(named) > 10
+    assert [x for x in named if not any((PROJECT / top / x).exists() for top in (".", "fewshot_gp"))] == []

@@ -22,7 +22,7 @@ MOVED = {
     **_each("data.adaptation_", "data.features.", "layouts sets"),
     **_each("data.feature_", "data.features.", "cache file sources"),
     **_each("data.episodic_", "data.episodic.", "layouts sets"),
-    **_each("inference.", "api.", "answers classifier command embedding heads labelled writing"),
+    **_each("inference.", "api.", "answers classifier command heads writing"),
     **_each("gp.ensemble.", "models.ensemble.", "model objective one_shot paper"),
     **_each("predictors.", "models.ensemble.", "paper_tuner recipes"),
     **_each("rivals.", "models.baselines.frozen.", "clip_adapter coop ens_cafo ens_lp ens_lp_zero_shot gda "
@@ -40,7 +40,8 @@ MOVED = {
     "gp.examples": "records", "gp.logistic_softmax": "models.cdkt.likelihood",
     "gp.mean_field": "models.cdkt.mean_field",
     "gp.polya_gamma": "models.baselines.episodic.polya_gamma", "gp.whitening": "models.ensemble.whitening",
-    "inference.ensemble_fit": "api.fitting",
+    "inference.embedding": "_released.inference data.folders", "inference.ensemble_fit": "_released.inference",
+    "inference.labelled": "data.own.given",
     "methods.cdkt_recipes": "models.cdkt.recipes", "methods.rivals": "methods.baselines",
     "predictors.base": "models.predictor", "predictors.tuner": "models.predictor",
     "predictors.cdkt": "models.cdkt.predictor", "predictors.ensemble_tuner": "models.ensemble.tuner",

@@ -19,6 +19,12 @@ def default_cache_dir() -> Path:
     return platformdirs.user_cache_path("fewshot_gp")
 
 
+def shipped(name: str) -> Path:
+    """One of the project's top-level folders: inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "shipped" / name if (package / "shipped").is_dir() else package.parent / name
+
+
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, and rename it to `target` if the block succeeds.

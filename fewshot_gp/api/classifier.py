@@ -1,27 +1,31 @@
 """From a folder of images to predictions, in Python."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
-from fewshot_gp._util.files import default_cache_dir
 from fewshot_gp.api.answers import Answer, answers
-from fewshot_gp.api.embedding import Batch, Item, Reader, Source, as_items, encode
-from fewshot_gp.api.feature_stream import FeatureStream
-from fewshot_gp.api.fitting import fit_ensemble
+from fewshot_gp.api.fitting import fit_images, recall_from_run
 from fewshot_gp.api.heads import FittedHead, Head, SupportHead
-from fewshot_gp.api.labelled import LabelledImages, NewImage, Place, Rows
 from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.data.context import DataContext
 from fewshot_gp.data.features import prompts
+from fewshot_gp.data.features.encoding import CachedEncoder
 from fewshot_gp.data.features.networks import Networks
-from fewshot_gp.data.own.images import require_two_classes
-from fewshot_gp.data.own.screening import Screen
+from fewshot_gp.data.features.sources import ImageSource
+from fewshot_gp.data.features.stream import Batch, FeatureStream
+from fewshot_gp.data.features.views import batched
+from fewshot_gp.data.folders import Item, Source, as_items
+from fewshot_gp.data.own.given import GivenImages, LabelledImages, NewImage, Place, Rows
+from fewshot_gp.encoders.frozen import as_pixels
 from fewshot_gp.encoders.images import ImageFormat, UnreadableImage
+from fewshot_gp.encoders.registry import prior_encoder
 from fewshot_gp.encoders.settings import EncodingSettings, Precision, require_precision, settle
 from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
@@ -69,10 +73,12 @@ class ImageClassifier:
         if batch_size < 1:
             raise FewShotError(f"batch_size must be at least 1, but it is {batch_size}.")
         self.templates, self.batch_size, self.device = list(templates), batch_size, _device(device)
-        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
-        switch = "skip_unreadable=True, or --skip_unreadable for the predict command"
-        self._screen = Screen(self.cache_dir, torch.get_num_threads(), skip_unreadable, switch)
-        self._networks: Networks | None = None
+        self._data = DataContext(cache_dir=os.fspath(cache_dir) if cache_dir else None)
+        self.cache_dir, switch = (
+            self._data.cache_dir,
+            "skip_unreadable=True, or --skip_unreadable for the predict command",
+        )
+        self._data.screen = replace(self._data.screen, skip=skip_unreadable, switch=switch)
         self._model: SavedModel | None = None
         self._head: Head | None = None
 
@@ -95,14 +101,13 @@ class ImageClassifier:
             )
         if loaded.encoders and not model.encoders:
             raise FewShotError(f"The model in {folder} holds its whole network, and takes no encoders.")
-        loaded.encoders = loaded.encoders or [encoder.name for encoder in model.encoders]
-        networks = loaded._networks = Networks(
-            loaded.encoders, loaded.cache_dir, model.encoders, model.require_encoders
-        )
-        if not lazy or loaded.encoders != [encoder.name for encoder in model.encoders]:
-            for encoder in networks.load():
-                encoder.network.to(loaded.device)
-        model.encoders, loaded.templates = networks.records, model.templates or loaded.templates
+        own = [encoder.name for encoder in model.encoders]
+        loaded.encoders, loaded.templates = loaded.encoders or own, model.templates or loaded.templates
+        remedy = ", as --encoders, or encoders= in Python"
+        networks = loaded._data.networks = Networks(loaded.encoders, loaded.cache_dir, remedy=remedy, model=model)
+        for encoder in networks.load() if not lazy or loaded.encoders != own else ():
+            encoder.network.to(loaded.device)
+        recall_from_run(model, folder.absolute())
         loaded._head = None if loaded.is_episodic else FittedHead(model)
         return loaded
 
@@ -130,9 +135,9 @@ class ImageClassifier:
             return self._learn(Rows(head.classes, head.labels.tolist(), head.images, [head.support]), images, sentences)
         train = self._ensemble().train
         records = head.images or [ImageRecord(f"training row {row}", None) for row in range(len(train.labels))]
-        return self._learn(
-            Rows(head.classes, train.labels.tolist(), records, train.features.encoded), images, sentences
-        )
+        synthetic = [] if train.synthetic is None else train.synthetic.tolist()
+        old = Rows(head.classes, train.labels.tolist(), records, train.features.encoded, synthetic)
+        return self._learn(old, images, sentences)
 
     def predict(self, images: Source | Iterable[Source], **options: Any) -> list[Answer]:
         """`stream`, as a list."""
@@ -159,10 +164,7 @@ class ImageClassifier:
             raise FewShotError(f"top must be at least 1 and examples at least 0, but they are {top} and {examples}.")
         asked = {"coverage": coverage, "abstain_rate": abstain_rate}
         policy = replace(self._model.policy, **{key: value for key, value in asked.items() if value is not None})
-        if not head.calibrated:
-            log.warning("No labelled image could be held out for this task, so the answers are marked as uncalibrated.")
-        else:
-            head.held_out.warn_unless_it_supports(policy.coverage)
+        head.held_out.warn_unless_it_supports(policy.coverage, head.calibrated)
         return self._answers(self._encoded(as_items(images), cache), head, policy, top, examples)
 
     def save(self, folder: Place, overwrite: bool = False) -> None:
@@ -179,7 +181,8 @@ class ImageClassifier:
         for batch in batches:
             paths = [str(item) if isinstance(item, Path) else None for item in batch.items]
             read = [path for path, error in zip(paths, batch.errors, strict=True) if error is None]
-            found = answers(read, head.judge(batch.encoded), head, policy, top, examples) if read else iter(())
+            encoded = [x.to(self.device) for x in batch.encoded]
+            found = answers(read, head.judge(encoded), head, policy, top, examples) if read else iter(())
             for path, error in zip(paths, batch.errors, strict=True):
                 yield next(found) if error is None else Answer(path, error=error)
 
@@ -197,32 +200,32 @@ class ImageClassifier:
             )
         return self._model.predictor
 
-    def _encoding(self, fitted: SavedModel | None) -> EncodingSettings:
-        return settle(self.device, self.precision, self.reduce_jpegs, fitted.encoding if fitted else None)
-
     def _encoded(self, items: Iterable[Item], cache: bool) -> Iterator[Batch]:
-        inputs = getattr(self._model and self._model.predictor, "inputs", None)
-        if isinstance(inputs, ImageFormat):
-            return encode(items, [Reader.of_pixels(inputs)], self.device, self.batch_size)
-        assert self._networks is not None
-        settings = self._encoding(self._model)
-        return FeatureStream(self._networks, settings, self.device, self.batch_size, cache).batches(items)
+        assert self._model is not None
+        networks = cast(Networks, self._data.networks)
+        if isinstance(pixels := getattr(self._model.predictor, "inputs", None), ImageFormat):
+            found, settings, cache = [("Decoding", as_pixels(pixels))], EncodingSettings(), False
+        else:
+            found = list(zip(networks.names, networks.lazily(), strict=True))
+            settings = settle(self.device, self.precision, self.reduce_jpegs, self._model.encoding)
+        options = self.cache_dir, self.device, self.batch_size, self._data.workers, settings
+        encoders = [CachedEncoder(name, encoder, *options) for name, encoder in found]
+        return FeatureStream(encoders, cache=cache, on_saving=networks.remember).batches(
+            batched(items, self.batch_size)
+        )
 
     def _learn(self, old: Rows, images: LabelledImages, sentences: Place | None) -> Self:
         """Nothing changes unless all of it succeeds."""
         if self._model is not None and not self.is_episodic:
             self._ensemble()
-        new = old.new_in(images, self._screen)
-        require_two_classes(sorted({*old.classes, *(image.label for image in new)}), "The labelled set")
-        if not new:
+        if not (given := GivenImages(images, self._data.screen, old)).new:
             return self
         if self._model is not None and self.is_episodic:
-            rows = old.extended(new, [self._embedded(new)])
+            rows = old.extended(given.new, [self._embedded(given.new)])
             labels = torch.tensor(rows.labels, device=self.device)
             self._head = SupportHead(self._model, list(rows.classes), list(rows.images), rows.encoded[0], labels)
         else:
-            with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
-                self._model = self._fit_ensemble(old, new, sentences)
+            self._model = self._fit_ensemble(given, sentences)
             self._head = FittedHead(self._model)
         return self
 
@@ -235,19 +238,22 @@ class ImageClassifier:
             for item, error in zip(batch.items, batch.errors, strict=True):
                 if error is not None:  # It changed after it was screened.
                     raise UnreadableImage(item, error)
-            parts.append(self._model.predictor.embed(batch.encoded[0]))
+            parts.append(self._model.predictor.embed(batch.encoded[0].to(self.device)))
         return torch.cat(parts)
 
-    def _fit_ensemble(self, old: Rows, new: list[NewImage], sentences: Place | None) -> SavedModel:
+    def _fit_ensemble(self, given: GivenImages, sentences: Place | None) -> SavedModel:
+        """With the settings of the model that it has, if any."""
         if not self.encoders:
             raise FewShotError("Give at least one encoder, such as hf:facebook/dinov2-small.")
-        before = self._model if old.classes else None
-        networks = self._networks or Networks(self.encoders, self.cache_dir)
-        encoders = networks.cached_encoders(self.device, self.batch_size, self._encoding(before), text=True)
-        self._networks = networks
-        model = fit_ensemble(before, old, new, encoders, self.templates, sentences)
-        policy = Policy() if self._model is None else self._model.policy
-        return replace(model, encoders=networks.records, policy=policy)
+        data, known = self._data, self._model
+        data.precision, data.reduce_jpegs = self.precision, self.reduce_jpegs
+        data.networks = data.networks or Networks(self.encoders, self.cache_dir, remedy=", or choose other encoders")
+        templates = None if sentences or prior_encoder(self.encoders) is None else self.templates
+        file, crops = sentences and str(Path(sentences).expanduser().absolute()), known.train_crops if known else 0
+        source = ImageSource(given, self.encoders, templates, file or None, None, None, crops, self.batch_size)
+        parameters, before = known.parameters if known else {}, known if given.earlier.classes else None
+        model = fit_images(source, data, self.device, parameters, before)
+        return replace(model, policy=known.policy) if known else model
 
 
 def _device(name: str | None) -> torch.device:

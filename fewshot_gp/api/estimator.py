@@ -12,18 +12,16 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from fewshot_gp._util.seeding import balanced_subset
+from fewshot_gp.api.fitting import ENSEMBLE, Fit
 from fewshot_gp.calibration.decisions import Policy
-from fewshot_gp.errors import FewShotError, choose, listing
+from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective, PaperPredictor
 from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
-from fewshot_gp.models.ensemble.recipes import Recipe, RecipeName
+from fewshot_gp.models.ensemble.recipes import RecipeName
 from fewshot_gp.models.inputs import as_features, require_alike, require_prior_as_in
-from fewshot_gp.models.memory import ProblemSize, require_fit, require_memory
+from fewshot_gp.models.memory import ProblemSize, require_memory
 from fewshot_gp.records import Examples, Features
 from fewshot_gp.saved import SavedModel
-
-_METHOD = "gp_ensemble"
-_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
 class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
@@ -66,9 +64,8 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, prior: Any = None, validation: tuple[Any, ...] | None = None) -> Self:
         """Tune, condition and calibrate. `validation`, for the paper's recipe, is `(X, y)` or `(X, y, prior)`."""
-        recipe = Recipe(self.recipe, self.steps, self.lr, self.mean, self.kernel, self.lengths, self.objective)
-        device, dtype = torch.device(self.device), choose("dtype", self.dtype, _DTYPES)
         seed = int(np.random.default_rng().integers(2**32)) if self.random_state is None else self.random_state
+        fit = Fit.of_ensemble(self.get_params() | {"random_state": seed}, torch.device(self.device))
         labels = _as_labels(y)
         classes = np.unique(labels)
         if len(classes) < 2:
@@ -77,19 +74,16 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
             )
         train, held = _examples(classes, X, labels, prior), None
         if validation is not None:
-            if not recipe.uses_validation:
+            if self.recipe != "paper":
                 raise FewShotError("The default recipe needs no validation set. Add those rows to the training set.")
             held = _examples(classes, *validation)
             require_alike(held.features, train.features, list(_named(validation[0])))
             require_prior_as_in(held.features, train.features)
             held = held.select(torch.tensor(balanced_subset(held.labels.tolist(), self.max_val_rows, seed)))
-        size = ProblemSize.of(train, held)._replace(itemsize=dtype.itemsize)
-        require_fit(recipe.bytes_needed(size), size, device)
+        fit.admit(ProblemSize.of(train, held))
         # A copy, since the model keeps its rows and the caller may reuse the arrays.
-        train = train.select(torch.arange(len(labels))).to(device, dtype)
-        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-            predictor = recipe.tuner(train, None if held is None else held.to(device, dtype), seed).fit()
-        return self._fitted_as(SavedModel(_METHOD, predictor, classes.tolist()), classes)
+        predictor = fit.predictor(train.select(torch.arange(len(labels))), held)
+        return self._fitted_as(SavedModel(ENSEMBLE, predictor, classes.tolist()), classes)
 
     def predict(self, X: Any, prior: Any = None) -> np.ndarray:
         """The labels, [M]."""
@@ -162,7 +156,7 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
     def load(cls, folder: str | Path, device: str = "cpu") -> Self:
         """From `save`'s folder, or from the `model/` of a run. A run's `classes_` are in its data set's order."""
         model = SavedModel.load(folder, device)
-        if model.method != _METHOD:
+        if model.method != ENSEMBLE:
             raise FewShotError(f"{folder} holds a model of the method {model.method}, not a GP ensemble.")
         recipe: dict[str, Any] = {"recipe": "paper"} if isinstance(model.predictor, PaperPredictor) else {}
         return cls(**recipe | model.parameters, device=device)._fitted_as(model, np.asarray(model.classes))

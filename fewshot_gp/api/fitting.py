@@ -1,63 +1,117 @@
-"""Fitting the GP ensemble on labelled images, of which some may be encoded already."""
+"""The one path to a model of frozen features, which the train command, `ImageClassifier` and the estimator all take.
 
-from collections.abc import Sequence
+An `ImageSource` turns images into rows, a `Fit` turns rows into a predictor, and the source makes a model of that.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fewshot_gp.api.labelled import NewImage, Place, Rows
-from fewshot_gp.data.features import prompts
-from fewshot_gp.data.features.encoding import CachedEncoder, digest_files, encode_images
-from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp._util.files import read_json
+from fewshot_gp.data.context import DataContext
+from fewshot_gp.data.features.sources import ImageSource, Request
+from fewshot_gp.data.own.given import GivenImages
+from fewshot_gp.errors import FewShotError, brief, choose, listing
+from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
 from fewshot_gp.models.ensemble.recipes import Recipe
+from fewshot_gp.models.inputs import checked
 from fewshot_gp.models.memory import ProblemSize, require_fit
+from fewshot_gp.models.predictor import FeaturePredictor, Tuner
 from fewshot_gp.records import Examples, Features
 from fewshot_gp.saved import SavedModel
 
+log = logging.getLogger(__name__)
 
-def fit_ensemble(
-    before: SavedModel | None,
-    old: Rows,
-    new: Sequence[NewImage],
-    encoders: Sequence[CachedEncoder],
-    templates: list[str],
-    sentences: Place | None,
+ENSEMBLE = "gp_ensemble"
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+class Fit(NamedTuple):
+    """A method's estimate of its memory and its tuner, and where and how precisely they work."""
+
+    bytes_needed: Callable[[ProblemSize], int]
+    build_tuner: Callable[[Examples, Examples | None, int], Tuner]
+    device: torch.device
+    dtype: torch.dtype
+    seed: int
+
+    @staticmethod
+    def of_ensemble(parameters: Mapping[str, Any], device: torch.device) -> "Fit":
+        """From the estimator's parameters, as a saved model keeps them. Any may be left out."""
+        recipe = Recipe(**{key.name: parameters[key.name] for key in fields(Recipe) if key.name in parameters})
+        dtype = choose("dtype", parameters.get("dtype", "float32"), DTYPES)
+        return Fit(recipe.bytes_needed, recipe.tuner, device, dtype, parameters.get("random_state") or 0)
+
+    def parameters(self) -> dict[str, Any]:
+        """Those that are not a recipe's."""
+        return {"dtype": str(self.dtype).removeprefix("torch."), "random_state": self.seed}
+
+    def admit(self, size: ProblemSize) -> None:
+        """Refuse a job that cannot fit in memory."""
+        require_fit(self.bytes_needed(size := size._replace(itemsize=self.dtype.itemsize)), size, self.device)
+
+    def tuner(self, train: Examples, validation: Examples | None = None) -> Tuner:
+        """For Lightning to step through."""
+        for rows in filter(None, (train, validation)):
+            checked(rows.features, rows.classes)
+        self.admit(ProblemSize.of(train, validation))
+        held = None if validation is None else validation.to(self.device, self.dtype)
+        return self.build_tuner(train.to(self.device, self.dtype), held, self.seed)
+
+    def predictor(self, train: Examples, validation: Examples | None = None) -> FeaturePredictor:
+        """The same steps in a plain loop, whatever mode the caller is in."""
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            return self.tuner(train, validation).fit()
+
+
+@torch.inference_mode(False)
+def fit_images(
+    source: ImageSource, data: DataContext, device: torch.device, parameters: dict[str, Any], before: SavedModel | None
 ) -> SavedModel:
-    """By the default recipe. `before` is the model whose rows are `old`. The result does not yet name its encoders."""
-    recipe, device = Recipe(), encoders[0].device
-    added = sorted({image.label for image in new} - set(old.classes))
-    size = ProblemSize(len(old.labels) + len(new), 0, len(old.classes) + len(added), [0] * len(encoders))
-    require_fit(recipe.bytes_needed(size), size, device)
-
-    prior = next((n for n, encoder in enumerate(encoders) if encoder.encoder.text_features), None)
-    embeddings: dict[str, Tensor] = {}
+    """The GP ensemble on a source of `GivenImages`. With `before`, as if its images had come with them."""
+    given, fit = source.dataset, Fit.of_ensemble(parameters, device)
+    assert isinstance(given, GivenImages)
+    old, data.own, data.seed, data.fitted_encoding = given.earlier, given, fit.seed, None
+    if before is not None:
+        source.prior_encoder, data.fitted_encoding = before.prior_encoder, before.encoding
     if before is not None and before.text_embeddings is not None:
-        embeddings |= zip(old.classes, before.text_embeddings.cpu(), strict=True)
-    by_sentences = sentences is not None if before is None else before.templates is None
-    if prior is None and sentences is not None:
-        raise FewShotError("sentences need an open_clip encoder, which reads them.")
-    if prior is not None and added:
-        if sentences is None and by_sentences:
+        source.known_embeddings = dict(zip(old.classes, before.text_embeddings.cpu(), strict=True))
+        added = sorted({image.label for image in given.new} - set(old.classes))
+        if added and before.templates is None and source.sentences is None:
             raise FewShotError(f"This model's classes have sentences. Give a file of them for {listing(added)} too.")
-        texts = prompts.from_file(Path(sentences), added) if sentences else prompts.from_templates(templates, added)
-        embeddings |= zip(added, encoders[prior].class_embeddings(texts), strict=True)
 
-    paths = [image.path for image in new]
-    digests = digest_files(paths, encoders[0].workers)
-    rows = old.extended(new, encode_images(encoders, paths, digests))
-    text = torch.stack([embeddings[name] for name in rows.classes]) if embeddings else None
-    train = Examples(Features.with_prior(rows.encoded, prior, text), torch.tensor(rows.labels), len(rows.classes))
-    size = ProblemSize.of(train, None)
-    require_fit(recipe.bytes_needed(size), size, device)
-    predictor = recipe.tuner(train.to(device, torch.float32), None, 0).fit()
-    return SavedModel(
-        "gp_ensemble",
-        predictor,
-        list(rows.classes),
-        prior_encoder=prior,
-        text_embeddings=text,
-        images=[rows.images[row] for row in train.distinct_rows()],
-        templates=None if by_sentences or prior is None else templates,
-        encoding=encoders[0].settings,
-    )
+    def admit(size: ProblemSize) -> None:
+        fit.admit(size._replace(rows=size.rows + len(old.labels), classes=max(size.classes, len(old.classes))))
+
+    train = source.load(data, Request(True, None, 0, admit), device)["train"]
+    if before is not None:
+        rows = old.extended(given.new, train.features.encoded)
+        source.classes, source.records, source.templates = list(rows.classes), list(rows.images), before.templates
+        if source.text_embeddings is not None:
+            source.text_embeddings = torch.stack([source.known_embeddings[name] for name in rows.classes])
+        features = Features.with_prior(rows.encoded, source.prior_encoder, source.text_embeddings)
+        synthetic = torch.tensor(rows.synthetic) if any(rows.synthetic) else None
+        train = Examples(features, torch.tensor(rows.labels), len(rows.classes), synthetic)
+    return replace(source.model(ENSEMBLE, fit.predictor(train), train, data), parameters=parameters | fit.parameters())
+
+
+def recall_from_run(model: SavedModel, folder: Path) -> None:
+    """Complete an ensemble of release 0.1.0, which left some of how it was fitted to the run around `folder`."""
+    if model.parameters or not isinstance(predictor := model.predictor, GPEnsemblePredictor):
+        return
+    try:
+        record = folder.parent / "run.json"
+        keys = read_json(record)["identity"] if folder.name == "model" and record.is_file() else {}
+    except (FewShotError, KeyError, TypeError) as error:
+        log.warning(f"The run's record is damaged ({brief(error)}), so images that are added meet default settings.")
+        keys = {}
+    train, model.train_crops = predictor.train, keys.get("data.train_crops", 0)
+    dtype = str(train.features.encoded[0].dtype).removeprefix("torch.")
+    model.parameters = {"steps": keys.get("model.steps"), "dtype": dtype, "random_state": keys.get("seed", 0)}
+    if (drawn := keys.get("data.synthetic_path")) and model.images:
+        made = [Path(x.name).parent.parent.name == Path(drawn).name and not x.pixels_sha256 for x in model.images]
+        predictor.train = train._replace(synthetic=train.labels.new_tensor(made).bool())

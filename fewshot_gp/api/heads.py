@@ -16,6 +16,7 @@ from fewshot_gp.data.episodic.samplers import EpisodeSampler, EpisodeShape
 from fewshot_gp.data.splits import Split
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.models.episodic import EpisodicPredictor
+from fewshot_gp.models.inputs import checked
 from fewshot_gp.models.memory import require_memory
 from fewshot_gp.models.predictor import FeaturePredictor
 from fewshot_gp.records import Features, ImageRecord, Tasks
@@ -56,7 +57,7 @@ class FittedHead(Head):
 
     def judge(self, encoded: Sequence[Tensor]) -> Judgement:
         features = Features.with_prior(encoded, self.model.prior_encoder, self.model.text_embeddings)
-        found = self.predictor.predict(features)
+        found = self.predictor.predict(checked(features, len(self.classes)))
         influence = self.predictor.influence(features) if self.images else None
         return Judgement(found.probabilities, found.uncertainty if self.predictor.has_variance else None, influence)
 

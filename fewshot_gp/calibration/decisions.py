@@ -123,7 +123,9 @@ class HeldOut(NamedTuple):
         sure = self.conformity.bound(min(1 - coverage, decile / (rows + 1)))
         return float(self.conformity.values[0]) if sure is None else sure
 
-    def warn_unless_it_supports(self, coverage: float) -> None:
+    def warn_unless_it_supports(self, coverage: float, calibrated: bool = True) -> None:
+        if self.confidence is None or not calibrated:
+            log.warning("No labelled image could be held out for this task, so the answers count as uncalibrated.")
         if self.least_conformity(coverage) is None:
             needed = _rows_needed(coverage)
             log.warning(

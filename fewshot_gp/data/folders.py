@@ -1,11 +1,15 @@
 """Finding the images in folders as people keep them."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+from PIL import Image
 
 from fewshot_gp._util.text import composed
 from fewshot_gp.encoders.images import is_image
+from fewshot_gp.errors import FewShotError, listing
 
 # With every name that starts with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
@@ -43,3 +47,36 @@ def _leads_back(folder: Path) -> bool:
         return False
     target = folder.resolve()
     return any(parent.resolve().is_relative_to(target) for parent in folder.parents)
+
+
+log = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str] | Image.Image
+
+
+Item = Path | Image.Image
+
+
+_NAMED = 3
+
+
+def as_items(sources: Source | Iterable[Source]) -> Iterator[Item]:
+    """Folders give the images at any depth under them, as they are reached."""
+    named, ignored = list[Path](), 0
+
+    def ignore(path: Path) -> None:
+        nonlocal ignored
+        ignored += 1
+        named.extend([path] * (ignored <= _NAMED))
+
+    for source in [sources] if isinstance(sources, str | os.PathLike | Image.Image) else sources:
+        if isinstance(source, Image.Image):
+            yield source
+        elif not isinstance(source, str | os.PathLike):
+            raise FewShotError(f"An image is a path or a PIL image, not {type(source).__name__}.")
+        elif (path := Path(source).expanduser()).is_dir():
+            yield from images_under(path, ignore)
+        else:
+            yield path
+    if ignored:
+        log.warning(f"Left out {ignored:,} files that are not images, such as {listing(named)}.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fewshot_gp._util.discovery import REMEDY, find, knows
 from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.encoders.registry import parse_name
 from fewshot_gp.errors import FewShotError, brief, suggestion
@@ -111,7 +112,7 @@ BACKBONES: dict[str, Callable[[int], nn.Module]] = {
 
 def frozen_encoder(backbone: str) -> str | None:
     """The name of the encoder that `backbone` keeps frozen, or None if it is a network to train."""
-    if backbone in BACKBONES or is_timm(backbone):
+    if is_timm(backbone) or knows(backbone, BACKBONES):
         return None
     encoder = backbone.removeprefix("frozen:")
     try:
@@ -120,7 +121,7 @@ def frozen_encoder(backbone: str) -> str | None:
         raise FewShotError(
             f"Unknown backbone '{backbone}'.{suggestion(backbone, BACKBONES)} Write {', '.join(BACKBONES)} or "
             "timm:NAME to train a network, or a frozen encoder such as hf:facebook/dinov2-small, clip_vit_b16 or "
-            "frozen:timm:resnet18.a1_in1k."
+            f"frozen:timm:resnet18.a1_in1k. {REMEDY}"
         ) from error
     return encoder
 
@@ -144,7 +145,7 @@ def build_backbone(name: str, inputs: InputFormat, fetch_weights: bool = False) 
     if is_timm(name):
         standardise, network = _from_timm(name, inputs, fetch_weights and is_pretrained(name))
     else:
-        standardise, network = Standardise(), BACKBONES[name](inputs.channels)
+        standardise, network = Standardise(), find("backbone", name, BACKBONES)(inputs.channels)
     for parameter in network.parameters():
         if parameter.ndim == 4:  # Convolutions and pooling run faster with channels last.
             parameter.data = parameter.data.to(memory_format=torch.channels_last)

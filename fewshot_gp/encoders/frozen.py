@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fewshot_gp._util.files import value_digest
+from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.encoders.settings import keep_first_layers_exact
 
 
@@ -72,3 +73,8 @@ class FrozenEncoder:
         part = FrozenEncoder(tower, self.preprocess, image_features, self.settings)
         vars(part).update(weights_digest=self.weights_digest, fingerprint=self.fingerprint)
         return part
+
+
+def as_pixels(image_format: ImageFormat) -> FrozenEncoder:
+    """In an encoder's place for a network that is trained here: its features are that one's input."""
+    return FrozenEncoder(nn.Identity(), lambda x: torch.tensor(image_format.decode(x)), image_format.centre_crop, {})

@@ -91,12 +91,12 @@ def read_image(source: ImageRef | Image.Image, reduction: int = 1) -> Image.Imag
         return _rgb(image)
 
 
-def jpeg_reduction(source: ImageRef, side: int | None) -> int:
+def jpeg_reduction(source: ImageRef | Image.Image, side: int | None) -> int:
     """8, 4, 2 or 1: how far a JPEG's decoder can shrink it, and leave twice `side`. It reads the header alone.
 
     The decoder's own scaling is crude, and the margin leaves the last step to the encoder's filter.
     """
-    if isinstance(source, PackedImage):
+    if not isinstance(source, Path):
         return 1
     with _opened(source) as image:
         room = min(image.size) // (2 * side) if side and isinstance(image, JpegImageFile) else 1

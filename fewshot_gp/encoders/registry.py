@@ -1,11 +1,14 @@
 """From a name such as `dino_rn50` or `timm:resnet18.a1_in1k` to an encoder."""
 
+import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from fewshot_gp._util.discovery import REMEDY, knows
 from fewshot_gp._util.download import Source, ensure_present
 from fewshot_gp._util.files import default_cache_dir
 from fewshot_gp.encoders.frozen import FrozenEncoder
@@ -15,13 +18,14 @@ _RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
     *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2", "simclr"),
 )
-# Each library takes seconds to import, so its loader is imported when it is needed.
-LOADERS = {
+# Each library takes seconds to import, so its loader is imported when it is needed. A plugin's is at hand.
+LOADERS: dict[str, Any] = {
     "open_clip": "fewshot_gp.encoders.from_open_clip",
     "timm": "fewshot_gp.encoders.from_timm",
     "hf": "fewshot_gp.encoders.from_transformers",
     "checkpoint": "fewshot_gp.encoders.from_checkpoint",
 }
+_SHIPPED = frozenset(LOADERS)
 
 ALIASES = {"clip_rn50": "open_clip:RN50-quickgelu:openai", "clip_vit_b16": "open_clip:ViT-B-16-quickgelu:openai"}
 
@@ -34,6 +38,9 @@ PUBLISHED_RESNET50S = {
         "moco_v3": "moco-v3/r-50-1000ep/r-50-1000ep.pth.tar",
     }.items()
 }
+
+RESERVED = {*_SHIPPED, *_RESNETS, *ALIASES, *PUBLISHED_RESNET50S, "frozen"}
+OTHER_ENCODERS = ", or choose other encoders with --data.encoders"
 
 _MOST_KEPT = 6
 _kept: dict[tuple[str, Path | None, bool], FrozenEncoder] | None = None
@@ -61,20 +68,37 @@ def parse_name(name: str) -> tuple[str, str]:
     library, _, model = ALIASES.get(name, name).partition(":")
     if name in PUBLISHED_RESNET50S or (library in _RESNETS and model):
         return "checkpoint", name
-    if library not in LOADERS.keys() - {"checkpoint"} or not model:
+    if library == "checkpoint" or not knows(library, LOADERS) or (library in _SHIPPED and not model):
         short = [*ALIASES, *PUBLISHED_RESNET50S]
         raise FewShotError(
             f"'{name}' is not an encoder's name.{suggestion(name, short)} Write {', '.join(short)}, "
-            "open_clip:MODEL:TAG, open_clip:local-dir:DIR, timm:NAME, hf:REPO or resnet50:FILE."
+            f"open_clip:MODEL:TAG, open_clip:local-dir:DIR, timm:NAME, hf:REPO or resnet50:FILE. {REMEDY}"
         )
     return library, model
+
+
+def prior_encoder(names: Sequence[str]) -> int | None:
+    """The position of the encoder whose zero-shot scores are the prior.
+
+    It is the first from open_clip, or else the first from outside that has a text tower.
+    """
+    libraries = [parse_name(name)[0] for name in names]
+    if "open_clip" in libraries:
+        return libraries.index("open_clip")
+    outside = ((n, name) for n, name in enumerate(names) if libraries[n] not in _SHIPPED)
+    return next((number for number, name in outside if _has_text_tower(name, str(LOADERS[libraries[number]]))), None)
+
+
+@functools.cache  # Only loading it can tell.
+def _has_text_tower(name: str, loader: str) -> bool:
+    return load_encoder(name).text_features is not None
 
 
 def load_encoder(
     name: str,
     cache_dir: Path | None = None,
     download: bool = True,
-    remedy: str = ", or choose other encoders with --data.encoders",
+    remedy: str = OTHER_ENCODERS,
     text: bool = True,
 ) -> FrozenEncoder:
     """The encoder with its pre-trained weights, on the CPU. It is an error if they cannot be had.
@@ -99,7 +123,7 @@ def _load(name: str, cache_dir: Path | None, download: bool, remedy: str, text: 
         model = f"resnet50:{cache_dir / source.target}"
     # transformers would otherwise download and run compiled kernels.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    loader = importlib.import_module(LOADERS[library])
+    loader = importlib.import_module(entry) if isinstance(entry := LOADERS[library], str) else entry
     try:
         return (loader.load if text else getattr(loader, "load_image_tower", loader.load))(model)
     except FewShotError as error:

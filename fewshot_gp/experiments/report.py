@@ -1,4 +1,4 @@
-"""What `python -m fewshot_gp.report` writes."""
+"""What `fewshot-gp report` writes."""
 
 import logging
 import textwrap

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # Tasks that agree on these need the same downloads.
 _SOURCES = (
-    *("backbone", "from_model", "data.dataset", "data.path", "data.encoders"),
+    *("plugins", "backbone", "from_model", "data.dataset", "data.path", "data.encoders"),
     *("data.sentences", "data.test_path", "data.ood_paths", "data.root", "data.cache_dir"),
 )
 

@@ -1,4 +1,4 @@
-"""The base kernels of a deep kernel, with their learnt parameters. Each is about 1 on the diagonal."""
+"""Base kernels with learnt parameters, which every GP here can take. Each is about 1 on the diagonal."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -33,6 +33,10 @@ class BaseKernel(nn.Module, ABC):
 
     def scaled(self, x: Tensor) -> Tensor:
         return unit(x)
+
+    def forward(self, cosines: Tensor) -> Tensor:
+        """`k` of unit rows, from their cosines. It is all that the GP ensemble asks for."""
+        return self.of_products(cosines, one := cosines.new_ones(()), one)
 
     @abstractmethod
     def of_products(self, xy: Tensor, xx: Tensor, yy: Tensor) -> Tensor:
@@ -80,6 +84,7 @@ BASE_KERNELS: dict[str, Callable[[], BaseKernel]] = {
     "cosine": Cosine,
     "linear": Linear,
     "rbf": lambda: Radial(RADIAL_KERNELS["rbf"]),
+    "laplacian": lambda: Radial(RADIAL_KERNELS["laplacian"]),
     "matern": lambda: Radial(RADIAL_KERNELS["matern"]),
     "polynomial": Polynomial,
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fewshot_gp._released.members import former_names
+from fewshot_gp._util.former_names import former_names
 
 
 def unit(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The LightningModules: our two methods, and one for each baseline. A config's `method` key is a name in `METHODS`."""
+"""The LightningModules and DataModules: thin adapters over what lies below."""
 
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.baselines import method_of
@@ -6,5 +6,16 @@ from fewshot_gp.methods.cdkt import CDKT
 from fewshot_gp.methods.gp_ensemble import GPEnsemble
 from fewshot_gp.models.baselines import BASELINES
 
-_ALL: list[type[Method]] = [GPEnsemble, CDKT, *map(method_of, BASELINES)]
-METHODS = {method.name: method for method in _ALL}
+METHODS: dict[str, type[Method]] = {method.name: method for method in (GPEnsemble, CDKT)}
+"""By the name that a config's `method` key gives."""
+
+_taken_in: set[type] = set()
+
+
+def take_in_baselines() -> None:
+    """Add any that have been registered since, which needs no Lightning."""
+    METHODS.update({x.name: method_of(x) for x in BASELINES if x not in _taken_in or x.name not in METHODS})
+    _taken_in.update(BASELINES)
+
+
+take_in_baselines()

@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from fewshot_gp._released.members import define_under_both_names, former_names
+from fewshot_gp._util.former_names import define_under_both_names, former_names
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.models.predictor import Predictor
@@ -18,7 +18,10 @@ CHECKPOINT_VERSION = 1
 
 @former_names("adopt")
 class Method(LightningModule, ABC):
-    """Subclass `FrozenFeatureMethod` or `EpisodicMethod`, not this. A method's `__init__` is its `model.*` keys."""
+    """Subclass `FrozenFeatureMethod` or `EpisodicMethod`, not this.
+
+    A method's `model.*` keys are the arguments of its `__init__`, or of the `keys_class` that it passes them to.
+    """
 
     name: ClassVar[str]
     """In configs and saved models. It never changes."""
@@ -41,7 +44,7 @@ class Method(LightningModule, ABC):
     @classmethod
     def keys_from(cls) -> type:
         """The class whose arguments and docstring are the `model.*` keys and their help."""
-        return cls
+        return vars(next(x for x in cls.__mro__ if "__init__" in vars(x))).get("keys_class", cls)
 
     @abstractmethod
     def declare_needs(self, data: FewShotData, trainer: Trainer | None = None, saved: SavedModel | None = None) -> None:

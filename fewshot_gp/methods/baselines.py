@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fewshot_gp._released.members import former_names
+from fewshot_gp._util.former_names import former_names
 from fewshot_gp.data.features.prompts import in_words
 from fewshot_gp.data.features.sources import ImageSource
 from fewshot_gp.encoders.backbones import InputFormat

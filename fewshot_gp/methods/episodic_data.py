@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fewshot_gp._util import ranks
+from fewshot_gp._util.discovery import find
 from fewshot_gp._util.seeding import generator
 from fewshot_gp.data.episodic.augmentation import Augmentation, AugmentationName
 from fewshot_gp.data.episodic.samplers import EpisodeSampler, EpisodeShape, ListedEpisodes
@@ -23,7 +24,7 @@ from fewshot_gp.data.splits import STAGES, Split, rows_by_class
 from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.encoders.registry import load_encoder
 from fewshot_gp.encoders.settings import Precision
-from fewshot_gp.errors import FewShotError, choose, require_at_least
+from fewshot_gp.errors import FewShotError, require_at_least
 from fewshot_gp.methods.data import Answer, Batches, FewShotData
 
 log = logging.getLogger(__name__)
@@ -120,7 +121,7 @@ class EpisodicData(FewShotData):
         reduce_jpegs: bool | None = None,
     ) -> None:
         super().__init__(root, cache_dir, download, num_workers, seed, skip_unreadable, precision, reduce_jpegs)
-        self.dataset = choose("data set for an episodic method", dataset, EPISODIC_SETS)
+        self.dataset = find("data set for an episodic method", dataset, EPISODIC_SETS)
         self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], EPISODIC_SETS.keys() - {"folder"})
         self.path = None if path is None else Path(path).expanduser()
         if dataset == "folder" and not (self.path and cast(EpisodicSet, self.dataset).is_begun_in(self.path)):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fewshot_gp._util.discovery import find
 from fewshot_gp.calibration.folds import can_hold_out, cross_validation_folds
 from fewshot_gp.data.features.sets import ADAPTATION_SETS
 from fewshot_gp.data.features.sources import FeatureSource, FileSource, ImageSource, Request
@@ -15,7 +16,7 @@ from fewshot_gp.data.outliers import name_outliers
 from fewshot_gp.data.own.images import MISLABELLED, Finding, OwnImages
 from fewshot_gp.data.own.screening import content_key
 from fewshot_gp.encoders.settings import Precision
-from fewshot_gp.errors import FewShotError, choose, listing, require_at_least
+from fewshot_gp.errors import FewShotError, listing, require_at_least
 from fewshot_gp.methods.data import Answer, Batches, FewShotData
 from fewshot_gp.models.memory import ProblemSize
 from fewshot_gp.records import Examples, Features, ImageRecord
@@ -105,7 +106,7 @@ class FeatureData(FewShotData):
         self.shots, self.max_val_images, self.folds = shots, max_val_images, folds
         self.dataset_name, self.outliers = dataset, name_outliers(ood_paths or [], ADAPTATION_SETS)
         known = {**ADAPTATION_SETS, "folder": None, "features": None}
-        benchmark = choose("data set for a method on frozen encoders", dataset, known)
+        benchmark = find("data set for a method on frozen encoders", dataset, known)
         if dataset == "folder":
             self.own = OwnImages(path, test_path, self.screen)
         elif test_path is not None:
@@ -138,6 +139,8 @@ class FeatureData(FewShotData):
         self._fits = self.wants_validation = False
         self.fitted_encoding = model.encoding
         self.source.text_embeddings = None if model.text_embeddings is None else model.text_embeddings.cpu()
+        if model.images and model.prior_encoder is None:  # Whatever its encoders could give today.
+            self.source.prior_encoder = None
         if self.own is not None:
             self.own.known_classes = [str(name) for name in model.classes]
 
@@ -154,7 +157,6 @@ class FeatureData(FewShotData):
         stages = self.source.load(self, request, device)
         if self._fits:
             self.train, self.validation = stages["train"], stages.get("val")
-            self.admit(ProblemSize.of(self.train, self.validation))
             if self.own is not None and self.folds:
                 self.held_out = cross_validation_folds(self.train.labels, can_hold_out(self.train), self.folds)
         if "test" not in stages:
@@ -210,14 +212,8 @@ class FeatureData(FewShotData):
         ]
 
     def training_images(self) -> list[ImageRecord]:
-        """Those behind the distinct training rows. A benchmark's are named from the root, wherever that lies."""
-        files, hashes = self.source.images.get("train"), {} if self.own is None else self.own.screened.hashes
-        return [
-            ImageRecord(str(path), hashes[path].digest)
-            if path in hashes
-            else ImageRecord(str(path.relative_to(self.root) if path.is_relative_to(self.root) else path), None)
-            for path in ([files[row] for row in self.train.distinct_rows()] if files else [])
-        ]
+        """Those behind the distinct training rows."""
+        return [self.source.records[row] for row in self.train.distinct_rows()] if self.source.records else []
 
     def answer(self, item: int, position: int, predicted: int) -> Answer:
         image, classes = self.source.images["test"][item] if self.source.images else None, self.source.classes

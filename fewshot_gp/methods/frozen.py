@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fewshot_gp._util.progress import without_messages
+from fewshot_gp.api.fitting import Fit
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.methods.feature_data import FeatureBatch, FeatureData
-from fewshot_gp.models.memory import ProblemSize, require_fit
+from fewshot_gp.models.memory import ProblemSize
 from fewshot_gp.models.predictor import FeaturePredictor, Tuner
 from fewshot_gp.records import Examples
 from fewshot_gp.saved import SavedModel
@@ -54,25 +55,20 @@ class FrozenFeatureMethod(Method):
             return
         if trainer is not None and trainer.max_epochs != 1:
             raise FewShotError(f"{self.name} tunes in one epoch, so trainer.max_epochs must be 1.")
+        data.wants_validation = self.uses_validation
+        if trainer is not None:
+            data.admit = self._fitting(data, trainer).admit
 
-        def admit(size: ProblemSize) -> None:
-            if trainer is not None:
-                size = size._replace(itemsize=_dtype(trainer.precision).itemsize)
-                require_fit(self.bytes_needed(size), size, trainer.strategy.root_device)
-
-        data.wants_validation, data.admit = self.uses_validation, admit
+    def _fitting(self, data: FewShotData, trainer: Trainer) -> Fit:
+        dtype = torch.float64 if trainer.precision == "64-true" else torch.float32
+        return Fit(self.bytes_needed, self.build_tuner, trainer.strategy.root_device, dtype, data.seed)
 
     def connect(self, data: FewShotData, trainer: Trainer | None = None) -> None:
         assert isinstance(data, FeatureData)
         self.data = data
         if trainer is not None:
-            self.tuner = self._tuner_of(data.train, trainer)
+            self.tuner = self._fitting(data, trainer).tuner(data.train, data.validation)
             data.tuning_steps = self.tuner.steps
-
-    def _tuner_of(self, train: Examples, trainer: Trainer) -> Tuner:
-        target = trainer.strategy.root_device, _dtype(trainer.precision)
-        validation = None if self.data.validation is None else self.data.validation.to(*target)
-        return self.build_tuner(train.to(*target), validation, self.data.seed)
 
     def carry_over(self, saved: SavedModel, data: FewShotData, trainer: Trainer) -> SavedModel:
         assert isinstance(data, FeatureData)
@@ -118,17 +114,11 @@ class FrozenFeatureMethod(Method):
             self.trainer.should_stop = True
 
     def calibrated_model(self, trainer: Trainer) -> SavedModel:
-        source = self.data.source
         if self.global_step < self.tuner.steps and not self.tuner.converged:
             log.warning(f"The trainer.* settings cut tuning short, at step {self.global_step} of {self.tuner.steps}.")
         predictor = self.tuner.predictor()
         del self.tuner  # Its matrices are as large as the model's own.
-        return SavedModel(
-            *(self.name, predictor, source.classes, source.encoders, source.prior_encoder, source.text_embeddings),
-            images=self.data.training_images(),
-            templates=source.templates,
-            encoding=self.data.encoding,
-        )
+        return self.data.source.model(self.name, predictor, self.data.train, self.data)
 
     def use_model(self, model: SavedModel) -> None:
         self.predictor = cast(FeaturePredictor, model.predictor)
@@ -157,11 +147,7 @@ class FrozenFeatureMethod(Method):
         """The whole method again, tuning and calibration included, on the other training rows."""
         if fold not in self._folds:
             self._folds.clear()
-            with torch.inference_mode(False), torch.enable_grad(), without_messages():
+            with without_messages(), torch.inference_mode(False):
                 kept = self.data.train.select(~self.data.held_out[fold])
-                self._folds[fold] = self._tuner_of(kept, self.trainer).fit()
+                self._folds[fold] = self._fitting(self.data, self.trainer).predictor(kept, self.data.validation)
         return self._folds[fold]
-
-
-def _dtype(precision: str) -> torch.dtype:
-    return torch.float64 if precision == "64-true" else torch.float32

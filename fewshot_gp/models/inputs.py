@@ -61,6 +61,11 @@ def as_features(
     return Features(tuple(matrices.values()), prior)
 
 
+def checked(features: Features, classes: int) -> Features:
+    """The same checks, of rows that are tensors already."""
+    return as_features({f"Encoder {n}": x for n, x in enumerate(features.encoded)}, features.prior, classes)
+
+
 def require_alike(features: Features, train: Features, names: list[str]) -> None:
     """Refuse new rows that are not from the training rows' encoders. `names` are those of `features`."""
     if len(features.encoded) != len(train.encoded):

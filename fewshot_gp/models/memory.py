@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from fewshot_gp._released.members import former_names
+from fewshot_gp._util.former_names import former_names
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.records import Examples
 

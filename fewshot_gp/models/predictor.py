@@ -27,8 +27,12 @@ class Predictor(ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "kind" in vars(cls) and PREDICTORS.setdefault(cls.kind, cls).__qualname__ != cls.__qualname__:
-            raise TypeError(f"The kind '{cls.kind}' is {PREDICTORS[cls.kind].__name__}'s. Choose another.")
+        if "kind" in vars(cls):
+            known = PREDICTORS.setdefault(cls.kind, cls)
+            if known.__qualname__ != cls.__qualname__:
+                raise TypeError(f"The kind '{cls.kind}' is {known.__name__}'s. Choose another.")
+            if known.__module__ == cls.__module__:  # A notebook's cell has been run again.
+                PREDICTORS[cls.kind] = cls
 
     @abstractmethod
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -1,10 +1,13 @@
 """The command line: LightningCLI with flat `model.*` and `data.*` keys for the method that the configs name."""
 
+import functools
+import inspect
 import json
 import logging
+import operator
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import torch
 import yaml
@@ -12,16 +15,26 @@ from pytorch_lightning import Callback, Trainer, seed_everything
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from fewshot_gp._util.discovery import HELP, find
 from fewshot_gp._util.private_apis import WithoutSeeding, leave_signals_alone
 from fewshot_gp._util.version import __version__
 from fewshot_gp.calibration.decisions import Policy
-from fewshot_gp.errors import FewShotError, brief, choose, listing
-from fewshot_gp.methods import METHODS
+from fewshot_gp.errors import FewShotError, brief, listing
+from fewshot_gp.methods import METHODS, take_in_baselines
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.checkpoints import WholeCheckpoints
-from fewshot_gp.runs.config_files import ConfigFile, Flag, flatten, read_arguments, settle_method, shipped_names
+from fewshot_gp.runs.config_files import (
+    ConfigFile,
+    Flag,
+    flatten,
+    load_plugins,
+    read_arguments,
+    settle_method,
+    shipped_names,
+)
+from fewshot_gp.runs.console import COMMANDS
 from fewshot_gp.runs.csv_log import CSVLog
 from fewshot_gp.runs.folder import RunFolder, experiment_name
 from fewshot_gp.runs.from_model import GivenModel
@@ -32,10 +45,6 @@ log = logging.getLogger(__name__)
 
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 _SEEDS = 2**32
-_PURPOSES = {
-    "train": "Fit a few-shot classifier, calibrate it and test it.",
-    "prepare": "Fetch a run's data and weights and fill its cache, so that training needs no network.",
-}
 
 
 class _Parser(LightningArgumentParser):
@@ -51,7 +60,8 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
     datamodule: FewShotData
 
     def __init__(self, args: list[str], command: str = "train") -> None:
-        self.args, arguments = list(args), read_arguments(args)
+        self.args, arguments = list(args), load_plugins(read_arguments(args))
+        take_in_baselines()
         self.files = [argument.path for argument in arguments if isinstance(argument, ConfigFile)]
         self.given = GivenModel.named_in(arguments)
         if self.given is not None:
@@ -60,7 +70,7 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
         asks_only = any(isinstance(a, Flag) and a.key in ("help", "print_config") for a in arguments)
         if name is None and not asks_only:
             raise FewShotError("No method is chosen. Start with a config, such as --config demo.yaml, or see --help.")
-        self.method = choose("method", name or "cdkt", METHODS)
+        self.method = find("method", name or "cdkt", METHODS)
         check_keys(arguments, self.method)
         self.words = [_word(argument) for argument in arguments]
         shipped = shipped_names()
@@ -70,10 +80,10 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
             save_config_callback=None,
             parser_class=_Parser,
             parser_kwargs={
-                "prog": f"python -m fewshot_gp.{command}",
+                "prog": f"fewshot-gp {command}",
                 "usage": "%(prog)s --config NAME_OR_PATH [--config MORE] [--key value ...]",
                 "description": (
-                    f"{_PURPOSES[command]} The model and data keys below are those of "
+                    f"{COMMANDS[command]} The model and data keys below are those of "
                     f"{self.method.name}; add a --config to see its method's. Shipped configs: {', '.join(shipped)}."
                 ),
                 "dump_header": [f"fewshot_gp {__version__}"],
@@ -97,15 +107,21 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
         )
         add("--report", type=bool, default=True, help="Whether to draw the figures, and write report.html.")
         add("--download_only", type=bool, default=False, help="Fetch the data and weights, and stop.")
+        add("--plugins", type=list[str] | None, metavar="FILE_OR_MODULE", help=HELP)
         if issubclass(self.method, EpisodicMethod):
             networks = "conv4, conv6, resnet10, timm:NAME, or a frozen encoder such as hf:facebook/dinov2-small."
             add("--backbone", type=str, default="conv4", help=networks)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        # Lightning reads 1 as a batch and 1.0 as all. Python's cache of types may put float first, which loses that.
+        keys = {key: get_args(x.annotation) for key, x in inspect.signature(Trainer).parameters.items()}
+        turned = {key: x for key, x in keys.items() if int in x and float in x[: x.index(int)]}
         for section, owner in sections_of(self.method).items():
-            parser.add_class_arguments(
-                owner, section, skip=set(SUPPLIED[section]), instantiate=False, fail_untyped=False
-            )
+            skip = {*SUPPLIED[section], *(turned if section == "trainer" else ())}
+            parser.add_class_arguments(owner, section, skip=skip, instantiate=False, fail_untyped=False)
+        for key, types in turned.items():
+            default = inspect.signature(Trainer).parameters[key].default
+            parser.add_argument(f"--trainer.{key}", type=functools.reduce(operator.or_, types, int), default=default)
         defaults = _TRAINER_DEFAULTS | self.method.trainer_defaults
         parser.set_defaults({f"trainer.{key}": value for key, value in defaults.items()})
 

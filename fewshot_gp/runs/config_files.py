@@ -1,11 +1,14 @@
 """Finding and reading config files, and what an overlay replaces."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from fewshot_gp._util import discovery
+from fewshot_gp._util.files import shipped
 from fewshot_gp.errors import FewShotError, brief, suggestion
 
 
@@ -24,14 +27,11 @@ class Flag:
 
 
 def shipped_configs() -> Path:
-    """The top-level `configs/`: inside the package in a wheel, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return shipped("configs")
 
 
 def shipped_names() -> list[str]:
-    shipped = shipped_configs()
-    return sorted(path.relative_to(shipped).as_posix() for path in shipped.rglob("*.yaml"))
+    return sorted(path.relative_to(shipped_configs()).as_posix() for path in shipped_configs().rglob("*.yaml"))
 
 
 def find_config(name: str) -> Path:
@@ -93,6 +93,22 @@ def settle_method(arguments: list[ConfigFile | Flag]) -> str | None:
         if written_for not in (None, method):
             file.content = {k: v for k, v in file.content.items() if str(k).split(".")[0] not in ("model", "method")}
     return None if method is None else str(method)
+
+
+def load_plugins(arguments: list[ConfigFile | Flag]) -> list[ConfigFile | Flag]:
+    """Import all that are named, and return the arguments with one key that lists them."""
+    entries, rest = list[str](), list[ConfigFile | Flag]()
+    for argument in arguments:
+        if isinstance(argument, Flag) and argument.key == "plugins":
+            if argument.value is None:
+                raise FewShotError("--plugins needs a Python file, or the name of a module.")
+            entries.append(argument.value)
+            continue
+        named = argument.content.pop("plugins", None) if isinstance(argument, ConfigFile) else None
+        entries += map(str, named if isinstance(named, list) else [named] if named else [])
+        rest.append(argument)
+    discovery.load_installed()
+    return rest + [Flag("plugins", json.dumps(discovery.load_given(entries)))] * bool(entries)
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,32 @@
 """What a command prints: messages, errors and the closing summary."""
 
+import argparse
 import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from fewshot_gp._util import discovery
 from fewshot_gp.errors import FewShotError, explain
 from fewshot_gp.runs.stopping import Stopped, on_signals, stop_now
 
 _log = logging.getLogger("fewshot_gp")
+
+COMMANDS = {
+    "train": "Fit a few-shot classifier, calibrate it and test it.",
+    "predict": "Label images with a saved model.",
+    "prepare": "Fetch a run's data and weights and fill its cache, so that training needs no network.",
+    "grid": "Do many runs from one file, and report on them.",
+    "report": "Compare runs, averaged over seeds.",
+    "dashboard": "Add a dashboard of the runs to a W&B project.",
+    "slurm": "Copy the scripts that submit grids to SLURM, and the papers' grids.",
+}
 
 # Lightning's warnings that a user cannot act on, or that do not fit these runs.
 _NOISE = (
@@ -25,6 +38,13 @@ _NOISE = (
     r"The `srun` command is available on your system but is not used",
     r"Image size .* exceeds limit",  # Pillow's, before our own refusal.
 )
+
+
+def parser_of(name: str, more: str = "", **options: Any) -> argparse.ArgumentParser:
+    """For a command that takes no config."""
+    parser = argparse.ArgumentParser(f"fewshot-gp {name}", description=f"{COMMANDS[name]} {more}", **options)
+    parser.add_argument("--plugins", action="append", default=[], metavar="FILE_OR_MODULE", help=discovery.HELP)
+    return parser
 
 
 class _Printer(logging.Handler):
@@ -81,8 +101,10 @@ def muted(mute: bool) -> Iterator[None]:
 
 
 @contextmanager
-def command(stopped: str = "Stopped before the end. Run the same command to carry on.") -> Iterator[None]:
-    """Print messages, and turn a problem that the user can fix into one message and a non-zero exit."""
+def command(
+    stopped: str = "Stopped before the end. Run the same command to carry on.", plugins: Iterable[str] = ()
+) -> Iterator[None]:
+    """Load `plugins`, print messages, and turn a problem that the user can fix into one message and status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not be text, or not in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     _log.setLevel(logging.INFO)
@@ -93,6 +115,7 @@ def command(stopped: str = "Stopped before the end. Run the same command to carr
         with _attached(_Printer()), warnings.catch_warnings(), on_signals(stop_now):
             for pattern in _NOISE:
                 warnings.filterwarnings("ignore", pattern)
+            discovery.load_given(plugins)
             yield
     except (FewShotError, OSError) as error:
         print(f"Error: {explain(error)}", file=sys.stderr)

@@ -31,6 +31,7 @@ _INCIDENTAL = {
     "report",
     "download_only",
     "checkpoint_steps",
+    "plugins",
     *(f"data.{key}" for key in ("root", "cache_dir", "download", "num_workers", "batch_size", "skip_unreadable")),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
     *(f"trainer.{key}" for key in ("logger", "log_every_n_steps", "profiler")),

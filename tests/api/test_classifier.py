@@ -51,7 +51,7 @@ def test_adding_equals_fitting_all_at_once_and_needs_no_old_image(model, clip_na
     for folder in ("first", "default-cache"):
         shutil.rmtree(folder)
     encoded, encode = [], CachedEncoder._encode
-    monkeypatch.setattr(CachedEncoder, "_encode", lambda self, x, f: encoded.extend(x) or encode(self, x, f))
+    monkeypatch.setattr(CachedEncoder, "_encode", lambda self, x, *more: encoded.extend(x) or encode(self, x, *more))
     grown = ImageClassifier.load(Path("saved").rename("moved"))
     grown.add({"RED": "own/red", "blue": sorted(Path("own/blue").iterdir())}).add("own")
     assert len(encoded) == 14 + 2  # The new images, and a prompt for each new class.

@@ -214,7 +214,7 @@ def test_bad_new_input_is_named(arguments, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"recipe": "papers"}, "Did you mean paper"), ({"kernel": "rbf"}, "paper's recipe"), ({"dtype": "half"}, "dtype")],
+    [({"recipe": "papers"}, "Did you mean paper"), ({"mean": "zero"}, "paper's recipe"), ({"dtype": "half"}, "dtype")],
 )
 def test_bad_settings_are_named(options, message):
     with pytest.raises(FewShotError, match=message):

@@ -16,7 +16,7 @@ from fewshot_gp.methods.episodic_data import EpisodicData
 from tests import fakes
 from tests.commands import CDKT, metrics, table
 
-l2l = pytest.importorskip("learn2learn", reason="the README says how to install learn2learn")
+l2l = pytest.importorskip("learn2learn", reason="docs/data.md says how to install learn2learn")
 T = l2l.data.transforms
 MINE = [*CDKT, "--data.dataset", "mine"]
 

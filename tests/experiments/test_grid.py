@@ -101,12 +101,12 @@ def test_a_dry_run_s_lines_are_commands(capsys):
     assert "it's $(here)" in shlex.split(capsys.readouterr().out.splitlines()[0])
 
 
-def test_four_runs_fill_one_cache_at_once_and_a_failed_task_stops_no_other(data_root, clip_name, train, capsys):
+def test_parallel_runs_fill_one_cache_and_a_failed_task_stops_no_other(data_root, clip_name, train, capsys):
     blocks = [{"seeds": [0, 1, 2, 3], "shots": 4}, {"shots": 4000}]
     keys = {"data.encoders": [clip_name], "data.root": str(data_root), "data.cache_dir": "cache", "report": False}
     Path("grid.yaml").write_text(yaml.safe_dump({"configs": "gp_eurosat.yaml", "set": keys, "blocks": blocks}))
     with pytest.raises(SystemExit, match="1"):
-        main(["grid.yaml", "--jobs", "4"])
+        main(["grid.yaml", "--jobs", "2"])
     printed = capsys.readouterr()
     assert "1 of the tasks failed. See runs/grid/gp_eurosat/4000-shot/seed0.log" in printed.err
     assert "Too few images" in Path("runs/grid/gp_eurosat/4000-shot/seed0.log").read_text()

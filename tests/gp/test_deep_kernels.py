@@ -20,8 +20,9 @@ def dense(name, x, y):
     if name in ("cosine", "polynomial"):
         cosines = torch.cosine_similarity(x[..., None, :], y[..., None, :, :], -1)
         return cosines if name == "cosine" else ((cosines + START) / (1 + START)) ** 2
-    kernel = {"rbf": gpytorch.kernels.RBFKernel, "matern": gpytorch.kernels.MaternKernel}[name]().double()
-    return kernel.initialize(lengthscale=START)(unit(x), unit(y)).to_dense()
+    nu = {"laplacian": 0.5, "matern": 2.5}.get(name)
+    kernel = gpytorch.kernels.MaternKernel(nu) if nu else gpytorch.kernels.RBFKernel()
+    return kernel.double().initialize(lengthscale=START)(unit(x), unit(y)).to_dense()
 
 
 def test_equals_its_formula(name):

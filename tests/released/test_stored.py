@@ -2,14 +2,17 @@
 
 import json
 import math
+import shutil
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.testing import assert_close
 
-from fewshot_gp import GPEnsembleClassifier, grid, report
+from fewshot_gp import GPEnsembleClassifier, ImageClassifier, grid, report
 from fewshot_gp.models.predictor import PREDICTORS
+from fewshot_gp.saved import SavedModel
 from tests.commands import metrics, snapshot, table
 from tests.released import world
 
@@ -87,3 +90,12 @@ def test_a_plan_runs_its_other_task_and_is_reported(stored, capsys):
     grid.main([plan, "--task", "1"])
     grid.main([plan, "--report_only"])
     assert [row["shots"] for row in table("grid/report/results.csv")] == ["2", "4"]
+
+
+def test_images_that_are_added_to_a_run_meet_its_settings(stored):
+    """The model alone does not say how it was fitted. Its run does."""
+    shutil.copytree("new", shutil.copytree("photos", "all"), dirs_exist_ok=True)
+    world.train([*world.FINISHED["settings"], "--data.path", "all"], "whole")
+    ImageClassifier.load("finished/settings", device="cpu").add("new").save("added")
+    assert_close(*(SavedModel.load(x).predictor.export()[1] for x in ("added", "whole/model")))
+    assert_close(*(SavedModel.load(x).predictor.hyper for x in ("added", "whole/model")))

@@ -1,7 +1,10 @@
+import inspect
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import yaml
+from pytorch_lightning import Trainer
 
 from fewshot_gp.runs.cli import FewShotCLI
 from tests.commands import CDKT
@@ -126,7 +129,7 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         (["-c", "demo.yaml", "--data.encoders", "[]"], "data.encoders is empty"),
         (["-c", "demo.yaml", "--data.templates", '["a {}"]'], "needs an open_clip encoder"),
         (["-c", "gp_eurosat.yaml", "--data.templates", "[a photo]"], "where the class name goes"),
-        (["-c", "demo.yaml", "--model.kernel", "matern"], "switch of the paper's recipe"),
+        (["-c", "demo.yaml", "--model.lengths", "scalar"], "switch of the paper's recipe"),
         (["-c", "demo.yaml", "--trainer.max_epochs", 3], "tunes in one epoch"),
         (["-c", "demo.yaml", "--data.shots", "x"], "data.shots must be a whole number or null, but it is x."),
         (["-c", "demo.yaml", "--data.encoders", "clip_rn50"], 'written as "[first, second]"'),
@@ -166,3 +169,15 @@ def test_the_automatic_device_is_never_one_without_float64(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("pytorch_lightning.accelerators.MPSAccelerator.is_available", lambda: True)
     assert parse("-c", "demo.yaml").build_trainer([]).strategy.root_device.type == "cpu"
+
+
+@pytest.mark.parametrize("number", [1, 1.0])
+def test_a_count_of_batches_stays_a_count_whatever_was_imported_first(number, monkeypatch):
+    """With scikit-learn imported before Lightning, its `Optional[Union[int, float]]` comes out with float first."""
+    hints = inspect.unwrap(Trainer.__init__).__annotations__
+    keys = [key for key, hint in hints.items() if {int, float} <= set(get_args(hint)) and key != "gradient_clip_val"]
+    for key in keys:
+        monkeypatch.setitem(hints, key, float | int | None)
+    found = FewShotCLI(["-c", "cdkt_cub.yaml", *(f"--trainer.{key}={number}" for key in keys)]).config_init.trainer
+    assert "limit_test_batches" in keys
+    assert {type(found[key]) for key in keys} == {type(number)}

@@ -11,7 +11,8 @@ from filelock import FileLock
 
 from fewshot_gp._util.files import atomic, value_digest
 from fewshot_gp._util.progress import progress
-from fewshot_gp.data.features.encoding import chunks, digest_files
+from fewshot_gp.data.features.encoding import digest_files
+from fewshot_gp.data.features.views import chunks
 from fewshot_gp.encoders.images import READER_VERSION, ImageFormat, ImageRef
 from fewshot_gp.errors import FewShotError, brief
 

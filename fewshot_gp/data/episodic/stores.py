@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fewshot_gp._util.seeding import generator
+from fewshot_gp.data.context import DataContext
 from fewshot_gp.data.episodic.augmentation import Augmentation
 from fewshot_gp.data.episodic.cache import open_store
 from fewshot_gp.data.features.encoding import digest_files
 from fewshot_gp.data.splits import Split
 from fewshot_gp.encoders.backbones import FeatureFormat, InputFormat
-from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.records import EncoderRecord
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class EpisodeStores(ABC):
     encoders: Sequence[EncoderRecord] = ()
 
     @abstractmethod
-    def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None: ...
+    def fill(self, splits: Mapping[str, Split], data: DataContext, device: torch.device) -> None: ...
 
     @abstractmethod
     def training_items(self, rows: np.ndarray, episodes: range, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +70,7 @@ class ImageStores(EpisodeStores):
         self.augmentation = augmentation
         self.inputs = self.image_format = augmentation.image_format
 
-    def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None:
+    def fill(self, splits: Mapping[str, Split], data: DataContext, device: torch.device) -> None:
         self.arrays = {
             stage: open_store(split.paths, self.image_format, data.cache_dir, data.workers)
             for stage, split in splits.items()
@@ -114,7 +114,7 @@ class FeatureStores(EpisodeStores):
     def __init__(self, encoder: str) -> None:
         self.encoder = encoder
 
-    def fill(self, splits: Mapping[str, Split], data: FewShotData, device: torch.device) -> None:
+    def fill(self, splits: Mapping[str, Split], data: DataContext, device: torch.device) -> None:
         (encoder,) = data.cached_encoders([self.encoder], device, _ENCODER_BATCH)
         self.encoders = [EncoderRecord(self.encoder, encoder.encoder.weights_digest)]
         self.arrays = {

@@ -1,19 +1,17 @@
-"""A classifier's frozen encoders, of which no more is loaded than its work needs."""
+"""A model's frozen encoders, of which no more is loaded than its work needs."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
-
-import torch
+from typing import Any, NamedTuple, cast
 
 from fewshot_gp._util.files import read_versioned, value_digest, write_json
-from fewshot_gp.data.features.encoding import CachedEncoder
 from fewshot_gp.encoders.frozen import FrozenEncoder
-from fewshot_gp.encoders.registry import load_encoder
-from fewshot_gp.encoders.settings import EncodingSettings
+from fewshot_gp.encoders.registry import OTHER_ENCODERS, load_encoder
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.records import EncoderRecord
+from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -27,59 +25,45 @@ class Signature(NamedTuple):
     side: int | None
 
 
+@dataclass
 class Networks:
-    """The encoders called `names`. With `check`, they must pass as a saved model's own whenever they are loaded.
+    """The encoders called `names`. With a `model`, they must pass as its own whenever they are loaded.
 
     The cache remembers the signature of each name and weights, so images that it holds need no network at all.
-
-    Attributes:
-        records: The encoders' names and digests: as loaded or, until then, as the saved model has them.
     """
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        cache_dir: Path,
-        records: Sequence[EncoderRecord] = (),
-        check: Callable[[Sequence[EncoderRecord]], None] | None = None,
-    ) -> None:
-        self.names, self.cache_dir, self.records, self._check = list(names), cache_dir, list(records), check
-        self._loaded: list[FrozenEncoder] = []
-        self._has_text = False
+    names: Sequence[str]
+    cache_dir: Path
+    download: bool = True
+    remedy: str = OTHER_ENCODERS
+    model: SavedModel | None = None
+    loaded: list[FrozenEncoder] = field(default_factory=list)
+    has_text: bool = False
 
     def load(self, text: bool = False) -> list[FrozenEncoder]:
         """Their image towers, or with `text` the whole networks."""
-        if not self._loaded or (text and not self._has_text):
-            remedy = ", as --encoders, or encoders= in Python" if self._check else ", or choose other encoders"
-            loaded = [load_encoder(name, self.cache_dir, remedy=remedy, text=text) for name in self.names]
-            records = [EncoderRecord(name, x.weights_digest) for name, x in zip(self.names, loaded, strict=True)]
-            if self._check is not None:
-                self._check(records)
-            self._loaded, self._has_text, self.records = loaded, text, records
-        return self._loaded
+        if not self.loaded or (text and not self.has_text):
+            loaded = [load_encoder(name, self.cache_dir, self.download, self.remedy, text) for name in self.names]
+            if self.model is not None:
+                self.model.require_encoders(records := self._records(loaded))
+                self.model.encoders = records  # Under the names that they now have.
+            self.loaded, self.has_text = loaded, text
+        return self.loaded
 
-    def cached_encoders(
-        self, device: torch.device, batch_size: int, settings: EncodingSettings, text: bool = False
-    ) -> list[CachedEncoder]:
-        """Those of `load`, ready to encode."""
-        options = self.cache_dir, device, batch_size, torch.get_num_threads(), settings
-        return [CachedEncoder(name, x, *options) for name, x in zip(self.names, self.load(text), strict=True)]
-
-    def signatures(self) -> list[Signature]:
-        """From the cache, if it remembers them all and the networks are not at hand."""
-        if not self._loaded and [record.name for record in self.records] == self.names:
-            remembered = [self._recall(record) for record in self.records]
-            if None not in remembered:
-                return [signature for signature in remembered if signature]
-        return [Signature(encoder.fingerprint, encoder.side) for encoder in self.load()]
+    def lazily(self) -> list[FrozenEncoder]:
+        """As `load`; but if the cache remembers them all, stand-ins that load them once more is asked of them."""
+        found = [] if self.loaded or self.model is None else [*map(self._recall, self.model.encoders)]
+        stand_ins = [cast(FrozenEncoder, _StandIn(self, number, x)) for number, x in enumerate(found) if x]
+        return stand_ins if len(stand_ins) == len(self.names) else self.load()
 
     def remember(self) -> None:
         """Write down the signatures of networks that have been loaded."""
-        if not self._loaded:
-            return
-        for record, signature in zip(self.records, self.signatures(), strict=True):
-            if self._recall(record) != signature:
+        for record, encoder in zip(self._records(self.loaded), self.loaded, strict=True):
+            if self._recall(record) != (signature := Signature(encoder.fingerprint, encoder.side)):
                 write_json(self._file(record), {"format_version": FORMAT_VERSION, **signature._asdict()})
+
+    def _records(self, encoders: list[FrozenEncoder]) -> list[EncoderRecord]:
+        return [EncoderRecord(name, x.weights_digest) for name, x in zip(self.names, encoders, strict=False)]
 
     def _recall(self, record: EncoderRecord) -> Signature | None:
         try:
@@ -94,3 +78,14 @@ class Networks:
     def _file(self, record: EncoderRecord) -> Path:
         name = value_digest([record.name, record.weights_sha256])[:32]
         return self.cache_dir / f"encoders-v{FORMAT_VERSION}" / f"{name}.json"
+
+
+@dataclass
+class _StandIn:
+    networks: Networks
+    number: int
+    signature: Signature
+
+    def __getattr__(self, name: str) -> Any:
+        remembered = name in Signature._fields and not self.networks.loaded  # A library may have changed since.
+        return getattr(self.signature if remembered else self.networks.load()[self.number], name)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fewshot_gp._util.download import ensure_present
 from fewshot_gp._util.seeding import balanced_subset
+from fewshot_gp.data.context import DataContext
 from fewshot_gp.data.features import prompts
 from fewshot_gp.data.features.encoding import digest_files, encode_images
 from fewshot_gp.data.features.file import read_feature_file, read_outlier_file
@@ -20,11 +21,12 @@ from fewshot_gp.data.features.sets import ADAPTATION_SETS, AdaptationSet
 from fewshot_gp.data.outliers import UNKNOWN, read_outlier_folder, relabel
 from fewshot_gp.data.own.images import OwnImages
 from fewshot_gp.data.splits import Split, k_shot_rows, require_files
-from fewshot_gp.encoders.registry import load_encoder, parse_name
+from fewshot_gp.encoders.registry import load_encoder, prior_encoder
 from fewshot_gp.errors import FewShotError, require_at_least
-from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.models.memory import ProblemSize
-from fewshot_gp.records import EncoderRecord, Examples, Features, concatenate
+from fewshot_gp.models.predictor import Predictor
+from fewshot_gp.records import EncoderRecord, Examples, Features, ImageRecord, concatenate
+from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,7 @@ class FeatureSource(ABC):
     Attributes:
         scored: The classes that a stage is scored over, for each stage that is not scored over all.
         images: Each stage's files, if its rows have any.
+        records: What a saved model keeps of the training rows' files.
         templates: The prompts, unless the classes have sentences of their own.
     """
 
@@ -69,15 +72,26 @@ class FeatureSource(ABC):
     scored: Mapping[str, Tensor] = {}
     images: Mapping[str, Sequence[Path]] = {}
     templates: list[str] | None = None
+    records: Sequence[ImageRecord] = ()
     departs_from_paper_prompts: bool = False
 
     @abstractmethod
-    def fetch(self, data: FewShotData, training: bool) -> None:
+    def fetch(self, data: DataContext, training: bool) -> None:
         """Download whatever `load` would."""
 
     @abstractmethod
-    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+    def load(self, data: DataContext, request: Request, device: torch.device) -> dict[str, Examples]:
         """Each of `data.outliers` and, if there are such rows and they are wanted, `train`, `val` and `test`."""
+
+    def model(self, method: str, predictor: Predictor, train: Examples, data: DataContext) -> SavedModel:
+        """The `predictor` that was fitted on the loaded `train`, with all that it takes to read more images."""
+        return SavedModel(
+            *(method, predictor, self.classes, self.encoders, self.prior_encoder, self.text_embeddings),
+            images=[self.records[row] for row in train.distinct_rows()] if self.records else [],
+            templates=self.templates,
+            encoding=data.encoding,
+            train_crops=getattr(self, "train_crops", 0),
+        )
 
 
 @dataclass
@@ -85,10 +99,10 @@ class FileSource(FeatureSource):
     path: Path
     encoder_names: list[str] | None
 
-    def fetch(self, data: FewShotData, training: bool) -> None:
+    def fetch(self, data: DataContext, training: bool) -> None:
         read_feature_file(self.path, self.encoder_names)  # Nothing is downloaded, but a bad file shows early.
 
-    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+    def load(self, data: DataContext, request: Request, device: torch.device) -> dict[str, Examples]:
         stages, self.classes, names = read_feature_file(self.path, self.encoder_names)
         self.title, self.encoders = self.path.name, [EncoderRecord(name, None) for name in names]
         outliers = {
@@ -107,7 +121,7 @@ class FileSource(FeatureSource):
 
 @dataclass
 class ImageSource(FeatureSource):
-    """The arguments are `FeatureData`'s."""
+    """The arguments are `FeatureData`'s. A class that is in `known_embeddings` needs no prompt."""
 
     dataset: AdaptationSet | OwnImages
     encoder_names: list[str]
@@ -117,21 +131,16 @@ class ImageSource(FeatureSource):
     synthetic_shots: int | None
     train_crops: int
     batch_size: int
+    known_embeddings: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.title = self.dataset.title
         if not self.encoder_names:
             raise FewShotError('data.encoders is empty. Give at least one, as in --data.encoders "[clip_rn50]".')
-        libraries = [parse_name(name)[0] for name in self.encoder_names]
-        if "open_clip" in libraries:
-            self.prior_encoder, self.departs_from_paper_prompts = (
-                libraries.index("open_clip"),
-                self.sentences != "paper",
-            )
-        elif keys := [key for key in ("templates", "sentences") if getattr(self, key) is not None]:
-            raise FewShotError(
-                f"data.{keys[0]} needs an open_clip encoder, which reads them. Add one, or set it to null."
-            )
+        self.prior_encoder = prior_encoder(self.encoder_names)
+        self.departs_from_paper_prompts = self.prior_encoder is not None and self.sentences != "paper"
+        if self.prior_encoder is None and (keys := [key for key in ("templates", "sentences") if getattr(self, key)]):
+            raise FewShotError(f"The key {keys[0]} needs an open_clip encoder, which reads them. Add one, or unset it.")
         if self.templates is not None and self.sentences is not None:
             raise FewShotError("data.templates and data.sentences are both set. Set one of them to null.")
         if self.templates is not None:
@@ -145,19 +154,26 @@ class ImageSource(FeatureSource):
             if self.synthetic_path is None:
                 raise FewShotError("data.synthetic_shots needs data.synthetic_path, the folder of synthetic images.")
 
-    def fetch(self, data: FewShotData, training: bool) -> None:
+    def fetch(self, data: DataContext, training: bool) -> None:
         self.classes = list(self._choose_images(data, Request(training, 1, 0, lambda size: None))["train"].classes)
         for position, name in enumerate(self.encoder_names):
             text_features = load_encoder(name, data.cache_dir, data.download).text_features
             if position == self.prior_encoder and text_features and self.text_embeddings is None:
-                text_features(self._prompts(data)[0][:1])  # Some tokenizers are downloads of their own.
+                text_features(self._prompts(data, self.classes)[0][:1])  # Some tokenizers are downloads of their own.
 
-    def load(self, data: FewShotData, request: Request, device: torch.device) -> dict[str, Examples]:
+    def load(self, data: DataContext, request: Request, device: torch.device) -> dict[str, Examples]:
         splits = self._choose_images(data, request)
         self.classes = list(splits["train"].classes)
         self.images = {stage: split.paths for stage, split in splits.items()}
         if "synthetic" in splits:
             self.images["train"] = [*splits["train"].paths, *splits["synthetic"].paths]
+        own = self.dataset if isinstance(self.dataset, OwnImages) else None
+        self.records = [  # A benchmark's are named from the root, wherever that lies.
+            own.record(path)
+            if own is not None and path in own.screened.hashes
+            else ImageRecord(str(path.relative_to(data.root) if path.is_relative_to(data.root) else path), None)
+            for path in self.images["train"]
+        ]
         sets = {stage: ADAPTATION_SETS[entry] for stage, entry in data.outliers.items() if isinstance(entry, str)}
         self.scored = {
             stage: torch.tensor(sorted(set(splits[stage].labels)))
@@ -176,7 +192,7 @@ class ImageSource(FeatureSource):
             stages[stage] = rows._replace(features=self._with_prior([x.float() for x in rows.features.encoded]))
         return stages
 
-    def _choose_images(self, data: FewShotData, request: Request) -> dict[str, Split]:
+    def _choose_images(self, data: DataContext, request: Request) -> dict[str, Split]:
         splits = self.dataset.load(data.root, data.download)
         for stage, entry in data.outliers.items():
             if isinstance(entry, str):
@@ -194,20 +210,22 @@ class ImageSource(FeatureSource):
             splits["synthetic"] = read_synthetic(Path(self.synthetic_path).expanduser(), splits["train"], count)
         return splits
 
-    def _prompts(self, data: FewShotData) -> list[list[str]]:
+    def _prompts(self, data: DataContext, classes: Sequence[str]) -> list[list[str]]:
         if self.sentences is None:
             usual = [self.dataset.template] if self.dataset.template else None
             self.templates = self.templates or usual or prompts.imagenet_templates()
-            return prompts.from_templates(self.templates, self.classes)
+            return prompts.from_templates(self.templates, classes)
         if self.sentences != "paper":
-            return prompts.from_file(Path(self.sentences).expanduser(), self.classes)
+            return prompts.from_file(Path(self.sentences).expanduser(), classes)
         source = prompts.paper_sentences(str(self.dataset.sentences))
         ensure_present("The paper's file of sentences", [source], data.root, data.download)
-        return prompts.from_file(data.root / source.target, self.classes)
+        return prompts.from_file(data.root / source.target, classes)
 
-    def _encode(self, splits: dict[str, Split], data: FewShotData, device: torch.device) -> dict[str, Examples]:
+    def _encode(self, splits: dict[str, Split], data: DataContext, device: torch.device) -> dict[str, Examples]:
         # Prompts and weights come first, so that a wrong name fails before any long work.
-        class_prompts = [] if self.prior_encoder is None or self.text_embeddings is not None else self._prompts(data)
+        prompted = self.prior_encoder if self.text_embeddings is None else None
+        unknown = [name for name in self.classes if name not in self.known_embeddings]
+        class_prompts = self._prompts(data, unknown) if prompted is not None and unknown else []
         encoders = data.cached_encoders(self.encoder_names, device, self.batch_size)
         self.encoders = [EncoderRecord(x.name, x.encoder.weights_digest) for x in encoders]
         crops = {stage: self.train_crops if stage in ("train", "synthetic") else 0 for stage in splits}
@@ -220,8 +238,10 @@ class ImageSource(FeatureSource):
             encoded |= {stage: list(part) for stage, part in zip(stages, parts, strict=True)}
         for encoder in encoders:
             log.info(encoder.summary())
-        if self.prior_encoder is not None and class_prompts:
-            self.text_embeddings = encoders[self.prior_encoder].class_embeddings(class_prompts)
+        if prompted is not None:
+            new = encoders[prompted].class_embeddings(class_prompts) if unknown else ()
+            self.known_embeddings |= zip(unknown, new, strict=True)
+            self.text_embeddings = torch.stack([self.known_embeddings[name] for name in self.classes])
         for encoder in encoders:  # A process may keep them for its next run, and the fit needs the device's memory.
             encoder.encoder.network.cpu()
         return {

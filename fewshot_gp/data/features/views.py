@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,9 +19,12 @@ T = TypeVar("T")
 
 
 class View(NamedTuple):
-    """An image with its sides divided by `reduction`, or a random crop of that. `key` says all that decides it."""
+    """An image with its sides divided by `reduction`, or a random crop of that. `key` says all that decides it.
 
-    image: ImageRef
+    With an empty key it is never cached.
+    """
+
+    image: ImageRef | Image.Image
     key: bytes
     reduction: int = 1
     is_crop: bool = False
@@ -46,9 +49,20 @@ def _derived(key: bytes, change: str) -> bytes:
     return hashlib.sha256(key + change.encode()).digest()
 
 
-def common_side(sides: Sequence[int | None]) -> int | None:
-    """The input size that one decoding must serve for all encoders; None if one of them takes images unscaled."""
+def common_side(encoders: Sequence[Any]) -> int | None:
+    """The input size that one decoding must serve for all `CachedEncoder`s; None if images are to be decoded whole."""
+    sides = [x.encoder.side if x.settings.reduce_jpegs else None for x in encoders]
     return None if None in sides else max(filter(None, sides))
+
+
+def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """`chunks` of a stream."""
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def one_ahead(batches: Iterable[T]) -> Iterator[T]:

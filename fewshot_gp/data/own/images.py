@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fewshot_gp._released.members import former_names
 from fewshot_gp._util.files import value_digest
+from fewshot_gp._util.former_names import former_names
 from fewshot_gp._util.seeding import generator
 from fewshot_gp.data.features.prompts import PHOTO
 from fewshot_gp.data.outliers import UNKNOWN, match_classes
@@ -15,6 +15,7 @@ from fewshot_gp.data.own.layouts import Classes, Listing, read_listing
 from fewshot_gp.data.own.screening import ImageHash, Screen, content_key, near_copies
 from fewshot_gp.data.splits import STAGES, Split
 from fewshot_gp.errors import FewShotError, listing, suggestion
+from fewshot_gp.records import ImageRecord
 
 log = logging.getLogger(__name__)
 
@@ -104,11 +105,13 @@ class OwnImages:
 
     Attributes:
         known_classes: A fitted model's, if the images are only to test it.
+        earlier_classes: A fitted model's, if the images are to be added to its own.
         screened: Once loaded.
     """
 
     template, sentences, shifted = PHOTO, None, None
     known_classes: Sequence[str] | None = None
+    earlier_classes: Sequence[str] = ()
     screened: Screened
 
     def __init__(self, path: str | None, test_path: str | None, screen: Screen) -> None:
@@ -140,6 +143,9 @@ class OwnImages:
             }
         )
 
+    def record(self, path: Path) -> ImageRecord:
+        return ImageRecord(str(path), self.screened.hashes[path].digest)
+
     def _stages(self) -> dict[str, Classes]:
         for note in self._listing.notes:
             log.warning(note)
@@ -156,13 +162,13 @@ class OwnImages:
         elif "train" not in stages:
             raise FewShotError(f"{self.path} has no training images, only {listing(list(stages))}.")
         names = self.known_classes or sorted(stages["train"])
-        require_two_classes(names, self.path)
+        require_two_classes(sorted({*names, *self.earlier_classes}), self.path)
         self.screened = Screened(
             {stage: _renamed(classes, names, stage) for stage, classes in stages.items()}, self.screen
         )
         found = self.screened.stages
         if self.known_classes is None:
-            require_two_classes(names := sorted(found["train"]), self.path)
+            require_two_classes(sorted({*(names := sorted(found["train"])), *self.earlier_classes}), self.path)
             self.screened.find_near_copies()
         if "test" in found and not found["test"]:
             raise FewShotError(

@@ -16,7 +16,7 @@ from torch import Tensor
 from fewshot_gp._util.files import file_digest, value_digest
 from fewshot_gp._util.progress import progress
 from fewshot_gp.data.features.cache import FeatureCache
-from fewshot_gp.data.features.encoding import chunks
+from fewshot_gp.data.features.views import chunks
 from fewshot_gp.encoders.images import READER_VERSION, UnreadableImage, read_image
 from fewshot_gp.errors import FewShotError, listing
 
@@ -98,6 +98,8 @@ def _hash(path: Path) -> Tensor | UnreadableImage:
 def near_copies(sketches: Sequence[Tensor], originals: int) -> list[tuple[int, int]]:
     """Pairs (row, earlier row) that look like one picture resized or saved again. The second is below `originals`."""
     pairs: list[tuple[int, int]] = []
+    if not sketches:
+        return pairs
     rows = torch.stack(list(sketches)).float()
     spreads = (rows.view(len(rows), -1, 3).var(1).sum(-1) * _SIDE**2).sqrt()
     for numbers in torch.arange(len(rows)).split(_CHUNK):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewshot_gp._util.discovery import find
 from fewshot_gp.encoders.backbones import InputFormat
-from fewshot_gp.errors import choose
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.models.cdkt import mean_field
 from fewshot_gp.models.cdkt.likelihood import predictive_probabilities
@@ -44,7 +44,7 @@ class CDKTPredictor(EpisodicPredictor):
         self.temperature, self.prior_mean, self.sweeps, self.samples = temperature, prior_mean, sweeps, samples
         self.kernel, self.learn_prior_mean, self.batch_norm = kernel, learn_prior_mean, batch_norm
         self.balance_classes = balance_classes
-        self.base = choose("kernel", kernel, BASE_KERNELS)()
+        self.base = find("kernel", kernel, BASE_KERNELS)()
         self.raw_scale = nn.Parameter(torch.zeros(()))  # s = softplus(0) = 0.69
         self.mean: Tensor | float = nn.Parameter(torch.tensor(float(prior_mean))) if learn_prior_mean else prior_mean
         self.norm = nn.BatchNorm1d(self.width) if batch_norm else nn.Identity()

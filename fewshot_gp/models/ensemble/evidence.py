@@ -127,3 +127,10 @@ def negative_log_likelihood(
         given: How many of the first rows are conditioned on.
     """
     return _NegativeLogLikelihood.apply(base, given, features, residuals, noise, *lengths)
+
+
+def of_any_kernel(kernel: Tensor, residuals: Tensor, noise: Tensor, given: int = 0) -> Tensor:
+    """The same from the whole of `K` [N, N], by autograd, which takes several times the time and memory."""
+    factor = cholesky(kernel + torch.diag(noise.expand(len(kernel))))
+    errors = torch.linalg.solve_triangular(factor, residuals, upper=False)[given:]
+    return ((errors.square() + math.log(2 * math.pi)) / 2 + factor.diagonal()[given:, None].log()).sum()

@@ -6,15 +6,18 @@ With whitened unit rows `z_e` of encoder `e`, their unit class means `p_ec`, and
     m_c(x)   = η Σ_e w_e (z_e · p_ec − h_ec) + γ P_c + ζ / √n_c,   centred over classes
 
 `h` holds back a class whose mean lies close to others, and so close to everything. `ζ` makes up for what a class
-loses by having few rows, `n_c`. The targets are one-hot labels minus 1/C, with noise variance σ².
+loses by having few rows, `n_c`. The targets are one-hot labels minus 1/C, with noise variance σ². Any other
+`BaseKernel` may take the exponential's place, and its own parameters that of `β`.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
-from fewshot_gp._released.members import former_names
+from fewshot_gp._util.former_names import former_names
+from fewshot_gp.gp.deep_kernels import BaseKernel
 from fewshot_gp.gp.kernels import spherical_rbf, unit
 from fewshot_gp.gp.linear_algebra import NO_SCATTER, class_means
 from fewshot_gp.models.ensemble.whitening import fit_whitening
@@ -26,9 +29,26 @@ _STRUCTURE_ROWS = 512
 _FEWEST_ROWS = 10  # Among fewer, well-separated classes cannot be told from noise.
 
 
+class OtherKernel(NamedTuple):
+    """A `BaseKernel` by its registered name, with the values of its parameters and buffers."""
+
+    name: str
+    module: BaseKernel
+    state: dict[str, Tensor]
+
+    def __call__(self, cosines: Tensor) -> Tensor:
+        return functional_call(self.module, self.state, cosines)
+
+    def moved(self, offsets: Tensor) -> "OtherKernel":
+        """With `offsets` [P] added to its P parameters."""
+        names = [name for name, _ in self.module.named_parameters()]
+        parts = zip(names, offsets.split([self.state[name].numel() for name in names]), strict=False)
+        return self._replace(state=self.state | {k: self.state[k] + x.view_as(self.state[k]) for k, x in parts})
+
+
 @former_names("sharpness")
 class Hyperparameters(NamedTuple):
-    """Scalars, but for `weights`.
+    """Scalars, but for the last two.
 
     Attributes:
         inverse_temperature: β, which is `1/ℓ²` for the length scale `ℓ` of the RBF kernel.
@@ -37,6 +57,7 @@ class Hyperparameters(NamedTuple):
         prior_scale: γ.
         rarity_scale: ζ.
         weights: `w`, [E], which sums to 1.
+        other: The base kernel, unless it is the RBF.
     """
 
     inverse_temperature: Tensor
@@ -45,6 +66,14 @@ class Hyperparameters(NamedTuple):
     prior_scale: Tensor
     rarity_scale: Tensor
     weights: Tensor
+    other: OtherKernel | None = None
+
+    def base(self, cosines: Tensor, out: Tensor | None = None) -> Tensor:
+        """One encoder's term of `k`, before its weight. It may use `out`."""
+        return spherical_rbf(cosines, self.inverse_temperature, out) if self.other is None else self.other(cosines)
+
+    def prior_variance(self) -> float:
+        return float(self.base(self.noise.new_ones(1)))
 
 
 class MeanTerms(NamedTuple):
@@ -132,7 +161,7 @@ def kernel(first: list[Tensor], second: list[Tensor], hyper: Hyperparameters) ->
     total = first[0].new_zeros(len(first[0]), len(second[0]))
     scratch = torch.empty_like(total)
     for x, y, weight in zip(first, second, hyper.weights, strict=True):
-        total.addcmul_(spherical_rbf(torch.mm(x, y.mT, out=scratch), hyper.inverse_temperature, out=scratch), weight)
+        total.addcmul_(hyper.base(torch.mm(x, y.mT, out=scratch), scratch), weight)
     return total
 
 
@@ -162,7 +191,10 @@ class _KernelOfCosines(torch.autograd.Function):
 
 def kernel_of_cosines(parts: list[Tensor], hyper: Hyperparameters, with_noise: bool) -> Tensor:
     """`k`, or `k + σ²I`, from each encoder's cosines [M, N]. Differentiable in the hyper-parameters."""
-    return _KernelOfCosines.apply(parts, hyper.inverse_temperature, hyper.weights, hyper.noise * with_noise)
+    if hyper.other is None:
+        return _KernelOfCosines.apply(parts, hyper.inverse_temperature, hyper.weights, hyper.noise * with_noise)
+    total = torch.tensordot(hyper.weights, torch.stack([hyper.base(part) for part in parts]), dims=1)
+    return total + torch.diag(hyper.noise.expand(len(total))) if with_noise else total
 
 
 def _hubness(prototypes: Tensor) -> Tensor:

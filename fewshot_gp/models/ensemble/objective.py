@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from fewshot_gp.calibration.folds import Fold
 from fewshot_gp.calibration.links import log_softplus_link
 from fewshot_gp.gp.exact import condition, solve
-from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, cosines, kernel_of_cosines
+from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, OtherKernel, cosines, kernel_of_cosines
 from fewshot_gp.records import Examples
 
 SCALARS = 7
@@ -24,8 +24,8 @@ class Link(NamedTuple):
     width: Tensor
 
 
-def decode(t: Tensor, weights: Tensor) -> tuple[Hyperparameters, Link]:
-    """The settings at the point `t`, [7 + E]. The origin, with these `weights` [E], is a sound default."""
+def decode(t: Tensor, weights: Tensor, other: OtherKernel | None = None) -> tuple[Hyperparameters, Link]:
+    """The settings at the point `t`, [7 + E + those of `other`]. The origin, with `weights` [E], is a sound default."""
     t = t.clamp(-_LIMIT, _LIMIT)
     hyper = Hyperparameters(
         inverse_temperature=6 * t[0].clamp_max(3).exp(),
@@ -33,7 +33,8 @@ def decode(t: Tensor, weights: Tensor) -> tuple[Hyperparameters, Link]:
         prototype_scale=0.5 + t[2],
         prior_scale=softplus(t[3], beta=20),  # A clamp would have no gradient at the origin.
         rarity_scale=0.1 + 0.3 * t[6],
-        weights=torch.softmax(weights.log() + 2 * t[SCALARS:], 0),
+        weights=torch.softmax(weights.log() + 2 * t[SCALARS:][: len(weights)], 0),
+        other=other and other.moved(t[SCALARS + len(weights) :]),
     )
     return hyper, Link(power=5 * t[4].exp(), width=0.05 * t[5].exp())
 
@@ -68,4 +69,5 @@ class HeldOutLoss:
         kept, cross = (kernel_of_cosines(x, hyper, with_noise=False) for x in (self.kept_cosines, self.cross_cosines))
         posterior = condition(kept, self.targets - self.kept_mean(hyper), hyper.noise)
         scores = self.held_out_mean(hyper) + posterior.mean(cross)
-        return log_softplus_link(scores.double(), link.power, link.width).exp(), posterior.variance(cross, 1.0)
+        variance = posterior.variance(cross, hyper.prior_variance())
+        return log_softplus_link(scores.double(), link.power, link.width).exp(), variance

@@ -99,7 +99,8 @@ def _unseen_classes(train: Examples, hyper: Hyperparameters) -> Iterator[tuple[T
         residuals = geometry.targets - geometry.mean_terms(kept, None)(hyper)
         posterior = condition(kernel(kept, kept, hyper), residuals, hyper.noise)
         cross = kernel(new, kept, hyper)
-        yield geometry.mean_terms(new, None)(hyper) + posterior.mean(cross), posterior.variance(cross, 1.0)
+        mean = geometry.mean_terms(new, None)(hyper) + posterior.mean(cross)
+        yield mean, posterior.variance(cross, hyper.prior_variance())
 
 
 def _inverse_temperature(prior: Tensor, labels: Tensor) -> float:

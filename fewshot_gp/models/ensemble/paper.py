@@ -3,7 +3,8 @@
     k(x, x') = Σ_e base(l_e ∘ g_e(x), l_e ∘ g_e(x'))
     m(x)     = 0,  or a learnt constant,  or γ · softmax(τ · zero-shot cosines)
 
-The targets are one-hot labels, with noise variance σ².
+The targets are one-hot labels, with noise variance σ². A `BaseKernel` that is not a function of the distance gets
+the cosines of `l_e ∘ g_e`.
 """
 
 import math
@@ -14,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewshot_gp._util.discovery import find
+from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.gp.exact import condition
-from fewshot_gp.gp.kernels import RADIAL_KERNELS, squared_distances, unit
+from fewshot_gp.gp.kernels import RADIAL_KERNELS, RadialKernel, squared_distances, unit
 from fewshot_gp.models.ensemble.evidence import lower_kernel
 from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
 from fewshot_gp.records import Examples, Features
 
 Mean = Literal["zero", "constant", "clip"]
-Kernel = Literal["rbf", "laplacian", "matern"]
+Kernel = str
 Lengths = Literal["vector", "scalar"]
 Objective = Literal["marginal", "predictive"]
 
@@ -35,7 +38,8 @@ class PaperPrior(nn.Module):
 
     def __init__(self, mean: Mean, kernel: Kernel, sizes: Sequence[int]) -> None:
         super().__init__()
-        self.mean_kind, self.kernel_kind, self.base = mean, kernel, RADIAL_KERNELS[kernel]
+        self.mean_kind, self.kernel_kind = mean, kernel
+        self.base = RADIAL_KERNELS.get(kernel) or find("kernel", kernel, BASE_KERNELS)()
         self.log_lengths = nn.ParameterList(torch.zeros(size) for size in sizes)
         self.log_noise = nn.Parameter(torch.tensor(math.log(0.01)))
         if mean == "constant":
@@ -68,13 +72,14 @@ class PaperPrior(nn.Module):
 
     def scale(self, features: Features) -> list[Tensor]:
         """Each `l_e ∘ g_e`, [M, D_e]."""
-        return [unit(x) * length for x, length in zip(features.encoded, self.lengths, strict=True)]
+        scaled = [unit(x) * length for x, length in zip(features.encoded, self.lengths, strict=True)]
+        return scaled if isinstance(self.base, RadialKernel) else [*map(unit, scaled)]
 
     def kernel(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
         """`k` of two sets of scaled rows, [M, N]."""
         kernel = first[0].new_zeros(len(first[0]), len(second[0]))
         for x, y in zip(first, second, strict=True):
-            kernel += self.base(squared_distances(x, y))
+            kernel += self.base(squared_distances(x, y) if isinstance(self.base, RadialKernel) else x @ y.mT)
         return kernel
 
 
@@ -89,10 +94,13 @@ class PaperPredictor(ExactGPPredictor):
 
     def __init__(self, train: Examples, gp: PaperPrior, link: dict[str, float]) -> None:
         self.train, self.gp, self.link = train, gp.requires_grad_(False), link
-        self.prior_variance = len(train.features.encoded)
         self.rows = gp.scale(train.features)
+        if isinstance(gp.base, RadialKernel):
+            matrix, self.prior_variance = lower_kernel(self.rows, gp.base), len(self.rows)
+        else:
+            matrix, self.prior_variance = self.kernel(self.rows), len(self.rows) * float(gp.base(gp.noise.new_ones(1)))
         residuals = train.one_hot() - gp.mean(train.features, train.classes)
-        self.posterior = condition(lower_kernel(self.rows, gp.base), residuals, gp.noise)
+        self.posterior = condition(matrix, residuals, gp.noise)
 
     def embed(self, features: Features) -> list[Tensor]:
         return self.gp.scale(features)

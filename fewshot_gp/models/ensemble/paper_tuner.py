@@ -12,8 +12,8 @@ from fewshot_gp.calibration.decisions import HeldOut, Sample
 from fewshot_gp.calibration.folds import can_hold_out, rank_in_class
 from fewshot_gp.calibration.links import fit_softplus_link
 from fewshot_gp.errors import FewShotError
-from fewshot_gp.gp.kernels import unit
-from fewshot_gp.models.ensemble.evidence import negative_log_likelihood
+from fewshot_gp.gp.kernels import RadialKernel, unit
+from fewshot_gp.models.ensemble.evidence import negative_log_likelihood, of_any_kernel
 from fewshot_gp.models.ensemble.one_shot import wrong_class_gap
 from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective, PaperPredictor, PaperPrior
 from fewshot_gp.models.predictor import Tuner
@@ -63,14 +63,14 @@ class PaperTuner(Tuner):
     def step(self, optimizer: Optimizer) -> dict[str, float]:
         optimizer.param_groups[0]["lr"] = self.lr * (1 + math.cos(math.pi * self._taken / self.steps)) / 2
         optimizer.zero_grad()
+        gp, given = self.gp, self.given
         with torch.enable_grad(), torch.autocast(self.targets.device.type, enabled=False):
             residuals = self.targets - self.gp.mean(self.features, self.train_set.classes)
-            loss = (
-                negative_log_likelihood(
-                    self.features.encoded, self.gp.lengths, residuals, self.gp.noise, self.gp.base, self.given
-                )
-                / residuals[self.given :].numel()
-            )
+            if isinstance(gp.base, RadialKernel):
+                loss = negative_log_likelihood(self.features.encoded, gp.lengths, residuals, gp.noise, gp.base, given)
+            else:
+                loss = of_any_kernel(gp.kernel(rows := gp.scale(self.features), rows), residuals, gp.noise, given)
+            loss = loss / residuals[given:].numel()
             loss.backward()
         optimizer.step()
         self._taken += 1

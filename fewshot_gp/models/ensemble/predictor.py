@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fewshot_gp._util.discovery import find
 from fewshot_gp.calibration.links import log_softmax_link, log_softplus_link
+from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.gp.exact import ExactPosterior, condition
-from fewshot_gp.gp.kernels import spherical_rbf
-from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, kernel
+from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, OtherKernel, kernel
 from fewshot_gp.models.inputs import require_prior_as_in
 from fewshot_gp.models.predictor import FeaturePredictor
 from fewshot_gp.records import Examples, Features, Prediction
@@ -127,26 +128,25 @@ class ExactGPPredictor(FeaturePredictor):
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         features = self.train.features
         tensors = {f"features.{i}": x for i, x in enumerate(features.encoded)} | {"labels": self.train.labels}
-        if features.prior is not None:
-            tensors["prior"] = features.prior
+        tensors |= {k: x for k, x in (("prior", features.prior), ("synthetic", self.train.synthetic)) if x is not None}
         return {"classes": self.train.classes, "link": self.link}, tensors
 
     @staticmethod
     def restore_rows(settings: dict[str, Any], tensors: dict[str, Tensor]) -> Examples:
         encoders = sum(key.startswith("features.") for key in tensors)
         encoded = tuple(tensors[f"features.{i}"] for i in range(encoders))
-        return Examples(Features(encoded, tensors.get("prior")), tensors["labels"], settings["classes"])
+        features = Features(encoded, tensors.get("prior"))
+        return Examples(features, tensors["labels"], settings["classes"], tensors.get("synthetic"))
 
 
 class GPEnsemblePredictor(ExactGPPredictor):
     """The model of `model.py`."""
 
-    kind = "gp_ensemble"
-    prior_variance = 1.0
+    kind, prior_variance = "gp_ensemble", 1.0
 
     def __init__(self, train: Examples, hyper: Hyperparameters, link: dict[str, float]) -> None:
         self.train, self.hyper, self.link, self.offset = train, hyper, link, 1 / train.classes
-        self.geometry = Geometry(train)
+        self.geometry, self.prior_variance = Geometry(train), hyper.prior_variance()
         residuals = self.geometry.targets - self.prior_mean(train.features, self.geometry.rows)
         self.posterior = condition(self.kernel(self.geometry.rows), residuals, hyper.noise)
 
@@ -158,18 +158,24 @@ class GPEnsemblePredictor(ExactGPPredictor):
 
     def kernel_parts(self, embedded: list[Tensor]) -> list[Tensor]:
         pairs = zip(embedded, self.hyper.weights, strict=True)
-        return [weight * spherical_rbf(z @ z.mT, self.hyper.inverse_temperature) for z, weight in pairs]
+        return [weight * self.hyper.base(z @ z.mT) for z, weight in pairs]
 
     def prior_mean(self, features: Features, embedded: list[Tensor]) -> Tensor:
         return self.geometry.mean_terms(embedded, features.prior)(self.hyper)
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         settings, tensors = super().export()
-        settings["hyperparameters"] = {name: value.tolist() for name, value in zip(_STORED, self.hyper, strict=True)}
+        own = settings["hyperparameters"] = {key: x.tolist() for key, x in zip(_STORED, self.hyper[:-1], strict=True)}
+        if (other := self.hyper.other) is not None:
+            own["kernel"] = other.name
+            tensors |= {f"kernel.{key}": x for key, x in other.state.items()}
         return settings, tensors
 
     @classmethod
     def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        like = tensors["features.0"]
-        hyper = Hyperparameters(*(like.new_tensor(settings["hyperparameters"][name]) for name in _STORED))
+        like, stored, other = tensors["features.0"], settings["hyperparameters"], None
+        if name := stored.get("kernel"):
+            base = find("kernel", name, BASE_KERNELS)().to(like)
+            other = OtherKernel(name, base, {key: tensors[f"kernel.{key}"] for key in base.state_dict()})
+        hyper = Hyperparameters._make([*(like.new_tensor(stored[key]) for key in _STORED), other])
         return cls(cls.restore_rows(settings, tensors), hyper, settings["link"])

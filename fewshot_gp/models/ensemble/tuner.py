@@ -8,7 +8,8 @@ from torch.optim import LBFGS, Optimizer
 
 from fewshot_gp.calibration.decisions import HeldOut, Sample
 from fewshot_gp.calibration.folds import make_folds
-from fewshot_gp.models.ensemble.model import Hyperparameters, structure_weights
+from fewshot_gp.gp.deep_kernels import BASE_KERNELS
+from fewshot_gp.models.ensemble.model import Hyperparameters, OtherKernel, structure_weights
 from fewshot_gp.models.ensemble.objective import SCALARS, HeldOutLoss, Link, decode
 from fewshot_gp.models.ensemble.one_shot import one_shot_rule, unseen_variances
 from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
@@ -30,11 +31,14 @@ class EnsembleTuner(Tuner):
 
     remembered = ("_small_steps",)
 
-    def __init__(self, train: Examples, steps: int = 30) -> None:
+    def __init__(self, train: Examples, steps: int = 30, kernel: str = "rbf") -> None:
         super().__init__()
         self.train_set = train
         encoded = train.features.encoded
-        self.point = nn.Parameter(encoded[0].new_zeros(SCALARS + len(encoded)))
+        # A submodule, so that a checkpoint holds where its parameters started.
+        self.kernel, self.base = kernel, None if kernel == "rbf" else BASE_KERNELS[kernel]().to(encoded[0])
+        own = 0 if self.base is None else sum(x.numel() for x in self.base.parameters())
+        self.point = nn.Parameter(encoded[0].new_zeros(SCALARS + len(encoded) + own))
         self.weights = structure_weights(train.features, _SMALLEST_START_WEIGHT)
         self.losses = [HeldOutLoss(train, fold) for fold in make_folds(train)]
         self.evidence = max(1.0, sum(float(loss.weights.sum()) for loss in self.losses))
@@ -54,6 +58,11 @@ class EnsembleTuner(Tuner):
         self.converged = self._small_steps >= 2
         return {"loss": after} if self.tunes else {}
 
+    def _decode(self, point: Tensor) -> tuple[Hyperparameters, Link]:
+        if self.base is None:
+            return decode(point, self.weights)
+        return decode(point, self.weights, OtherKernel(self.kernel, self.base.to(point), self.base.state_dict()))
+
     def _evaluate(self) -> float:
         """The objective a held-out row, with its gradient left in `point.grad`."""
         # Each step of L-BFGS starts by asking again for the point that its last line search ended on.
@@ -62,7 +71,7 @@ class EnsembleTuner(Tuner):
             value, gradient = self.point.detach().square().sum() / 2, self.point.detach().clone()
             with torch.enable_grad(), torch.autocast(self.point.device.type, enabled=False):
                 for held_out_loss in self.losses:  # One fold's graph at a time, to bound memory.
-                    loss = held_out_loss(*decode(self.point, self.weights))
+                    loss = held_out_loss(*self._decode(self.point))
                     gradient += torch.autograd.grad(loss, self.point)[0]
                     value += loss.detach()
             self._evaluated[key] = value / self.evidence, gradient / self.evidence
@@ -71,7 +80,7 @@ class EnsembleTuner(Tuner):
         return float(value)
 
     def predictor(self) -> GPEnsemblePredictor:
-        hyper, link = decode(self.point.detach().to(self.train_set.labels.device), self.weights)
+        hyper, link = self._decode(self.point.detach().to(self.train_set.labels.device))
         if not self.tunes:
             return self._at_one_shot(hyper)
         held_out = self._held_out(hyper, link)

@@ -223,7 +223,7 @@ def test_support_norm_is_batch_norm_with_the_support_s_statistics(learning):
 
 @pytest.mark.parametrize("second_order", [True, False])
 def test_maml_s_gradients_are_learn2learn_s(second_order):
-    l2l = pytest.importorskip("learn2learn", reason="the README says how to install learn2learn")
+    l2l = pytest.importorskip("learn2learn", reason="docs/data.md says how to install learn2learn")
     ours = MAML("conv4", ImageFormat(16), inner_steps=3, inner_lr=0.1, second_order=second_order).double()
     images = torch.rand(12, 3, 16, 16, dtype=torch.float64)
     tasks, labels = EpisodeShape(3, 2, 2).split(ours.embed(images)[None])

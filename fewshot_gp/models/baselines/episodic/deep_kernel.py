@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fewshot_gp.errors import choose
+from fewshot_gp._util.discovery import find
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.models.baselines.episodic.base import EpisodicBaseline, Keys
 from fewshot_gp.models.episodic import Outputs
@@ -21,7 +21,7 @@ class KernelKeys(Keys):
     """A GP on a deep kernel.
 
     Args:
-        kernel: The base kernel: cosine, linear, rbf, matern or polynomial.
+        kernel: The base kernel: cosine, linear, rbf, laplacian, matern, polynomial, or a plugin's.
         scale: Where the kernel's learnt scale starts.
         batch_norm: Whether the features are batch-normalised.
     """
@@ -32,7 +32,7 @@ class KernelKeys(Keys):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        choose("kernel", self.kernel, BASE_KERNELS)
+        find("kernel", self.kernel, BASE_KERNELS)
 
 
 K = TypeVar("K", bound=KernelKeys)

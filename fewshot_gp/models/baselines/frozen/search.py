@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from fewshot_gp._released.members import former_names
+from fewshot_gp._util.former_names import former_names
 from fewshot_gp._util.seeding import generator
 from fewshot_gp.calibration.decisions import HeldOut
 from fewshot_gp.calibration.folds import make_folds

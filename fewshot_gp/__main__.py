@@ -1,0 +1,3 @@
+from fewshot_gp.cli import main
+
+main()

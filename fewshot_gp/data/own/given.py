@@ -1,0 +1,112 @@
+"""Labelled images that are given in Python, and may come on top of a model's own."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewshot_gp._util.text import composed
+from fewshot_gp.data.folders import as_items
+from fewshot_gp.data.outliers import UNKNOWN, match_classes
+from fewshot_gp.data.own.images import OwnImages
+from fewshot_gp.data.own.layouts import Classes, Listing, read_listing
+from fewshot_gp.data.own.screening import Screen
+from fewshot_gp.data.splits import Split
+from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.records import ImageRecord
+
+log = logging.getLogger(__name__)
+
+Place = str | os.PathLike[str]
+LabelledImages = Place | Mapping[str, Place | Iterable[Place]]
+
+
+class NewImage(NamedTuple):
+    path: Path
+    label: str
+    record: ImageRecord
+
+
+class Rows(NamedTuple):
+    """N labelled images. `labels` are positions in `classes`, and `encoded` has one [N, D] an encoder.
+
+    `synthetic` marks the rows that are never held out, if there are any.
+    """
+
+    classes: Sequence[str] = ()
+    labels: Sequence[int] = ()
+    images: Sequence[ImageRecord] = ()
+    encoded: Sequence[Tensor] = ()
+    synthetic: Sequence[bool] = ()
+
+    def new_in(self, source: LabelledImages, screen: Screen) -> list[NewImage]:
+        return GivenImages(source, screen, self).new
+
+    def extended(self, new: Sequence[NewImage], encoded: Sequence[Tensor]) -> "Rows":
+        """In the order that they would have had if all had come at once."""
+        names = [*self.classes, *sorted({image.label for image in new} - set(self.classes))]
+        order = sorted(range(len(names)), key=names.__getitem__)  # By position, since two classes may share a name.
+        moved, position = {n: k for k, n in enumerate(order)}, {names[n]: k for k, n in enumerate(order)}
+        labels = [moved[label] for label in self.labels] + [position[image.label] for image in new]
+        images = [*self.images, *(image.record for image in new)]
+        synthetic = [*self.synthetic, *[False] * (len(labels) - len(self.synthetic))]
+        rows = sorted(range(len(labels)), key=lambda n: (synthetic[n], labels[n], images[n].pixels_sha256 or ""))
+        if self.encoded:
+            encoded = [torch.cat([before, x.to(before)]) for before, x in zip(self.encoded, encoded, strict=True)]
+        labels, images, synthetic = [labels[n] for n in rows], [images[n] for n in rows], [synthetic[n] for n in rows]
+        return Rows(sorted(names), labels, images, [x[rows] for x in encoded], synthetic)
+
+
+class GivenImages(OwnImages):
+    """Training images alone, read and screened as the train command's are.
+
+    Attributes:
+        new: The readable ones that are not among the `earlier`, under the spelling of any class that is.
+    """
+
+    def __init__(self, source: LabelledImages, screen: Screen, earlier: Rows) -> None:
+        super().__init__(str(source) if isinstance(source, str | os.PathLike) else "The labelled set", None, screen)
+        self.earlier, self.earlier_classes = earlier, earlier.classes
+        (given, notes), classes = _read(source), Classes()
+        for (name, paths), label in zip(given.items(), match_classes(list(given), earlier.classes), strict=True):
+            known = name if label == UNKNOWN or name in earlier.classes else earlier.classes[label]
+            classes.setdefault(known, []).extend(paths)
+        self._listing = Listing({"train": classes}, notes)
+        groups = super().load(Path(), False)["train"].groups()
+        found = [NewImage(path, name, self.record(path)) for name, paths in groups.items() for path in paths]
+        had = {(x.pixels_sha256, earlier.classes[n]) for x, n in zip(earlier.images, earlier.labels, strict=True)}
+        self.new = [image for image in found if (image.record.pixels_sha256, image.label) not in had]
+        if len(self.new) < len(found):
+            log.info(f"The model has {len(found) - len(self.new):,} of these images already.")
+        digests = {digest for digest, _ in had}
+        if twice := [image.path for image in self.new if image.record.pixels_sha256 in digests]:
+            log.warning(f"The model has {listing(twice, 3)} under another label too. To relabel an image, fit again.")
+
+    def load(self, root: Path, download: bool) -> dict[str, Split[Path]]:
+        position = {name: number for number, name in enumerate(sorted({image.label for image in self.new}))}
+        train = Split([image.path for image in self.new], [position[image.label] for image in self.new], list(position))
+        return {"train": train, "val": train.select([]), "test": train.select([])}
+
+
+def _read(source: LabelledImages) -> tuple[Classes, list[str]]:
+    """And warnings about what was left out."""
+    if isinstance(source, str | os.PathLike):
+        stages, notes = read_listing(Path(source).expanduser())
+        if "train" not in stages:
+            raise FewShotError(f"{source} has no training images, only {listing(list(stages))}.")
+        if len(stages) > 1:
+            log.info(f"Only the training split of {source} is used.")
+        return stages["train"], notes
+    if not isinstance(source, Mapping):
+        raise FewShotError('Give class folders, a CSV file, or a mapping such as {"cat": ["a.jpg", "b.jpg"]}.')
+    classes = Classes()
+    for name, places in source.items():
+        items = list(as_items(places))
+        if not items or len(paths := [item for item in items if isinstance(item, Path)]) < len(items):
+            raise FewShotError(f"Give the class {name} some images, as files or folders.")
+        classes.setdefault(composed(str(name)), []).extend(paths)
+    return classes, []
