@@ -13,6 +13,8 @@ from fewshot_gp.data.features.layouts import export_digits
 from tests.commands import metrics
 from tests.hub import require_hub
 
+pytestmark = pytest.mark.slow
+
 PROJECT = Path(__file__).parent.parent
 
 

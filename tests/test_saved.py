@@ -74,6 +74,7 @@ def test_saving_never_overwrites_unasked(saved):
     assert (saved / "notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_loading_needs_no_lightning(saved):
     code = f"import sys, fewshot_gp; fewshot_gp.GPEnsembleClassifier.load({str(saved)!r}); print(sorted(sys.modules))"
     assert (

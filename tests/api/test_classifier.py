@@ -118,6 +118,7 @@ def test_a_support_set_solved_once_predicts_as_an_episode_does(kernel):
 
 
 @pytest.mark.parametrize("method", ["cdkt", "protonet"])
+@pytest.mark.slow
 def test_an_episodic_model_calibrates_for_its_support_set_or_says_that_it_cannot(method, train, data_root, caplog):
     train(*CDKT, "--method", method, "--trainer.max_steps", 30, "--output_dir", "run")
     model, birds = ImageClassifier.load("run"), sorted((data_root / "CUB_200_2011/images").iterdir())

@@ -125,6 +125,7 @@ def test_cdkt_takes_its_classes_from_the_support(frozen, train, predict, clip_na
     assert sum(row["label"] in row["path"] and row["example_1"].startswith("own/") for row in rows) >= 15
 
 
+@pytest.mark.slow
 def test_the_command_does_not_import_lightning(saved):
     command = [sys.executable, "-X", "importtime", "-m", "fewshot_gp.predict", saved, "new", "--format", "csv"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -49,6 +49,7 @@ def loaded(seed=0):
 
 
 @pytest.mark.parametrize(("kind", "method"), [("Taskset", "maml"), ("Taskset", "baseline_pp"), ("MetaDataset", "cdkt")])
+@pytest.mark.slow
 def test_its_data_feeds_a_whole_run(kind, method, train, predict):
     whole = meta(range(18))
     register("mine", *three(lambda x: taskset(whole, x) if kind == "Taskset" else meta(x, renumber=True)))

@@ -38,6 +38,7 @@ def assert_holds(encoder, weights):
 
 
 @pytest.mark.parametrize("name", PUBLISHED_RESNET50S)
+@pytest.mark.slow
 def test_a_published_layout_is_downloaded_once_and_read(name, resnet50, server, monkeypatch, tmp_path):
     served, address = server
     networks = {"moco_v2": ("encoder_q", "encoder_k"), "moco_v3": ("base_encoder", "momentum_encoder")}

@@ -169,6 +169,7 @@ def test_real_dinov2():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_real_clip_names_colours_by_either_loader_and_in_half_precision():
     require_hub("timm/resnet50_clip.openai", "open_clip_model.safetensors")
     encoder, tower = (load_encoder("clip_rn50", text=text) for text in (True, False))

@@ -30,6 +30,7 @@ def tasks_of(text, *extra):
 
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_a_shipped_grid_s_tasks_are_accepted(file):
     tasks = read_grid(file, Path("out"), ["--data.path=f.npz"] * ("features" in file.name))
     assert 0 < len(tasks) <= 1000  # SLURM's usual limit.
@@ -87,6 +88,7 @@ def test_unfinished_tasks_are_written_as_ranges():
     assert [to_run(x)[10:] for x in ([], [4], [0, 1, 2, 5, 7, 8])] == ["none", "4", "0-2,5,7-8"]
 
 
+@pytest.mark.slow
 def test_a_misspelt_key_stops_the_grid_before_any_task(capsys):
     Path("grid.yaml").write_text("configs: demo.yaml\noverrides: [{}, {model.step: 3}]")
     with pytest.raises(SystemExit):
@@ -101,6 +103,7 @@ def test_a_dry_run_s_lines_are_commands(capsys):
     assert "it's $(here)" in shlex.split(capsys.readouterr().out.splitlines()[0])
 
 
+@pytest.mark.slow
 def test_parallel_runs_fill_one_cache_and_a_failed_task_stops_no_other(data_root, clip_name, train, capsys):
     blocks = [{"seeds": [0, 1, 2, 3], "shots": 4}, {"shots": 4000}]
     keys = {"data.encoders": [clip_name], "data.root": str(data_root), "data.cache_dir": "cache", "report": False}
@@ -154,6 +157,7 @@ def importable_tests(monkeypatch):
 
 
 @pytest.mark.usefixtures("importable_tests")
+@pytest.mark.slow
 def test_tasks_share_a_process_and_its_encoders_until_one_brings_it_down(data_root, clip_name, capsys):
     def spy(then=""):
         return {"trainer.callbacks": [{"class_path": f"{__name__}.Spy", "init_args": {"then": then}}]}
@@ -173,6 +177,7 @@ def test_tasks_share_a_process_and_its_encoders_until_one_brings_it_down(data_ro
     assert not any(map(psutil.pid_exists, processes))
 
 
+@pytest.mark.slow
 def test_a_signal_saves_the_task_under_way_and_starts_no_other(data_root):
     Path("grid.yaml").write_text("configs: cdkt_cub.yaml\nseeds: [0, 1]")
     keys = [*QUICK, "--data.root", data_root, "--data.cache_dir", "cache", "--checkpoint_steps", 2]

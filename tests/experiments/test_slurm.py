@@ -17,6 +17,7 @@ SLURM = Path(__file__).parents[2] / "slurm"
 
 
 @pytest.mark.skipif(not all(DAEMONS.values()), reason="needs SLURM and munge, such as Debian's slurm-wlm")
+@pytest.mark.slow
 def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_name, train):
     episodic = dict(zip((key[2:] for key in QUICK[::2]), QUICK[1::2], strict=True))
     blocks = [
@@ -67,6 +68,7 @@ def test_the_environment_wins_over_the_settings_file():
     assert printed[-3:] == ["fewshot_gp.train", "--config", "cdkt_cub.yaml"]
 
 
+@pytest.mark.slow
 def test_a_dry_run_writes_nothing():
     Path("grid.yaml").write_text("configs: [cdkt_cub.yaml]\nseeds: [0, 1, 2]")
     done = dry_run("submit.sh", "grid.yaml", SETUP="true", PYTHON=sys.executable, AT_ONCE="2")

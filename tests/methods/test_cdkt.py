@@ -33,6 +33,7 @@ def on_features(width=8, **keys):
 @pytest.mark.parametrize("objective", OBJECTIVES, ids=str)
 @pytest.mark.parametrize("kernel", BASE_KERNELS)
 @pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.slow
 def test_losses_and_gradients_stay_finite(objective, kernel, bfloat16):
     shape = EpisodeShape(5, 1, 16)
     for temperature, prior_mean, make, batch_norm in itertools.product(
@@ -46,8 +47,9 @@ def test_losses_and_gradients_stay_finite(objective, kernel, bfloat16):
         loss.backward()
         results = [loss, x.grad, *(parameter.grad for parameter in model.parameters())]
         assert all(result.isfinite().all() for result in results), (keys, make)
-        prediction = model.predictor.predict(shape.split(features.detach()[None])[0])
-        assert all(part.isfinite().all() for part in prediction), (keys, make)
+        if objective is OBJECTIVES[0]:  # No prediction depends on it.
+            prediction = model.predictor.predict(shape.split(features.detach()[None])[0])
+            assert all(part.isfinite().all() for part in prediction), (keys, make)
 
 
 @pytest.mark.parametrize("average", ["logs", "probabilities"])

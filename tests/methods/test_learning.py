@@ -21,6 +21,7 @@ from fewshot_gp.methods import CDKT, METHODS
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_training_separates_classes(method, keys):
     """CDKT collapses to one feature vector, and to chance, if its sweeps start at the prior."""
     digits = load_digits()

@@ -23,6 +23,7 @@ GIVEN = ["--from_model", "a/model", "--output_dir", "b"]
     ],
     ids=["ml", "pl", "protonet"],
 )
+@pytest.mark.slow
 def test_the_model_alone_repeats_its_run_s_figures(keys, train):
     train(*CDKT, *keys, "--output_dir", "a")
     assert "no effect" not in train(*CDKT, *GIVEN).err
@@ -39,6 +40,7 @@ def test_the_model_alone_repeats_its_run_s_figures(keys, train):
         (["--data.dataset", "omniglot"], 5, 1),
     ],
 )
+@pytest.mark.slow
 def test_another_task_keeps_the_weights_and_is_calibrated_for_itself(keys, ways, shots, train):
     train(*CDKT, "--output_dir", "a")
     before = snapshot("a")

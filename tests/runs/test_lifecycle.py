@@ -40,6 +40,7 @@ def before_step(monkeypatch, step, action):
 
 
 @pytest.mark.parametrize("config", shipped_names())
+@pytest.mark.slow
 def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_name, every_root):
     method = read_arguments(["-c", config])[0].content.get("method", "gp_ensemble")
     episodic = issubclass(METHODS[method], EpisodicMethod)
@@ -76,12 +77,14 @@ def test_every_method_has_an_overlay():
     assert overlays == METHODS.keys() - {"cdkt", "gp_ensemble"}
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_metrics(either, train):
     for folder, seed in [("a", 0), ("b", 0), ("c", 1)]:
         train(*either, "--output_dir", folder, "--seed", seed, "--data.cache_dir", f"cache-{folder}")
     assert metrics("a") == metrics("b") != metrics("c")
 
 
+@pytest.mark.slow
 def test_the_saved_config_repeats_the_run_and_never_overwrites(either, train):
     train(*either, "--output_dir", "a", "--overwrite", "true")
     train("--config", "a/config.yaml", "--output_dir", "b")
@@ -99,6 +102,7 @@ def test_the_ensemble_uses_its_prior_and_encodes_once(train, clip_name):
     assert (model.classes, model.text_embeddings.shape) == (list(fakes.COLOURS), (4, 16))
 
 
+@pytest.mark.slow
 def test_test_images_never_reach_the_model(either, train, own_root):
     train(*either, "--output_dir", "a")
     eurosat = json.loads((own_root / "eurosat/split_zhou_EuroSAT.json").read_text())["test"]
@@ -153,6 +157,7 @@ def test_two_processes_cannot_share_a_folder(refused):
         (["--trainer.max_epochs", 2, "--data.episodes_per_step", 2], [2, 4]),
     ],
 )
+@pytest.mark.slow
 def test_the_last_step_is_validated_and_the_best_is_saved(schedule, steps, train):
     train("-c", "cdkt_cub.yaml", *QUICK, "--data.episodes_per_epoch", 4, *schedule, "--output_dir", "a")
     seen = validations("a")
@@ -212,6 +217,7 @@ def test_a_fit_that_cannot_start_destroys_nothing(switches, train, refused):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+@pytest.mark.slow
 def test_other_precisions_work(either, precision, train):
     train(*either, "--trainer.precision", precision, "--output_dir", "a")
     assert metrics("a")["accuracy"] > 0.4

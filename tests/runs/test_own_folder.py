@@ -30,6 +30,7 @@ def test_cross_validation_fits_everything_again_without_each_fold(train, clip_na
 
 
 @pytest.mark.parametrize("tested", [False, True])
+@pytest.mark.slow
 def test_the_report_lists_a_wrong_label_and_a_copy(tested, train, clip_name):
     root = fakes.make_swatches("own", 8)
     fakes.swatch("red", 50).save(root / "blue/=<b>wrong.png")
@@ -86,6 +87,7 @@ def test_a_saved_model_is_tested_on_a_folder_of_some_of_its_classes(train, clip_
     assert "fitted on 20 of the test images" in train(*own_folder(clip_name, "own"), "--from_model", "a/model").out
 
 
+@pytest.mark.slow
 def test_two_processes_cross_validate_as_one_does(train, clip_name):
     args = [*own_folder(clip_name, fakes.make_swatches("own")), "--trainer.accelerator", "cpu"]
     fakes.swatch("red", 50).save("own/blue/wrong.png")
@@ -95,6 +97,7 @@ def test_two_processes_cross_validate_as_one_does(train, clip_name):
     assert table("2/review.csv") == table("1/review.csv") != []
 
 
+@pytest.mark.slow
 def test_cdkt_is_tested_on_classes_that_it_never_saw(train, refused, data_root):
     args = [
         "-c",

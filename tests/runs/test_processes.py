@@ -65,6 +65,7 @@ def test_the_strict_back_end_refuses_a_host_tensor(tmp_path):
 
 
 @ACCELERATORS
+@pytest.mark.slow
 def test_two_processes_train_on_the_episodes_of_one_and_test_as_one_does(accelerator, train, data_root):
     outliers = data_root / "eurosat/2750"
     args = [*EPISODIC, "--trainer.max_epochs", 2, "--data.test_episodes", 301, "--data.ood_paths", f"[{outliers}]"]
@@ -83,6 +84,7 @@ def test_two_processes_train_on_the_episodes_of_one_and_test_as_one_does(acceler
 
 
 @ACCELERATORS
+@pytest.mark.slow
 def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root):
     file = own_root / "eurosat/split_zhou_EuroSAT.json"
     split = json.loads(file.read_text())
@@ -97,6 +99,7 @@ def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root):
     assert curves[0]["mistakes"] == curves[1]["mistakes"]
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_saves_all_and_the_run_keeps_its_steps(train, monkeypatch):
     """With MAML, whose inner gradients must not be averaged over the processes."""
     args = [*EPISODIC, "--method", "maml", "--trainer.max_epochs", 2, "--trainer.precision", "64-true"]
@@ -116,6 +119,7 @@ def test_a_signal_to_one_process_saves_all_and_the_run_keeps_its_steps(train, mo
     torch.testing.assert_close(weights("broken"), weights("whole"), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_an_error_in_the_second_process_is_printed_by_the_first(refused, clip_name, own_root):
     last = json.loads((own_root / "eurosat/split_zhou_EuroSAT.json").read_text())["test"][-1][0]
     (own_root / "eurosat/2750" / last).write_text("not an image")
@@ -123,6 +127,7 @@ def test_an_error_in_the_second_process_is_printed_by_the_first(refused, clip_na
     assert not others()
 
 
+@pytest.mark.slow
 def test_a_killed_process_ends_the_run(refused, monkeypatch):
     monkeypatch.setattr(Method, "on_train_batch_start", lambda *_: others()[0].kill())
     assert "Process 1 of this run ended with status -9" in refused(*EPISODIC, *on(2), "--output_dir", "a")

@@ -18,6 +18,8 @@ from fewshot_gp.runs.csv_log import CSVLog, read_training_logs
 from tests import fakes
 from tests.commands import CDKT, QUICK, metrics, snapshot, wait_until
 
+pytestmark = pytest.mark.slow
+
 EPISODIC = ["-c", "cdkt_cub.yaml", *QUICK, "--data.episodes_per_epoch", 3]
 FEATURES = ["-c", "gp_features.yaml", "--data.path", "f.npz"]
 SEVEN = [*EPISODIC, "--trainer.max_steps", 7]

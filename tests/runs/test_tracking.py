@@ -36,6 +36,7 @@ def logger_keys(*args):
     return FewShotCLI([str(arg) for arg in (*WANDB, *args)]).config.trainer.logger.init_args
 
 
+@pytest.mark.slow
 def test_a_run_logs_all_that_the_dashboard_and_the_sweep_read(train):
     train(*WANDB, "--report", "true", "--output_dir", "run")
     train(*CDKT, "--output_dir", "plain")

@@ -71,6 +71,7 @@ ARCHIVES = {
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
+@pytest.mark.slow
 def test_prepare_fetches_all_that_training_needs(name, server, every_root, clip_name, tmp_path, monkeypatch, train):
     served, address = server
     dataset = ADAPTATION_SETS[name]

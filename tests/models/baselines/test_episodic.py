@@ -61,6 +61,7 @@ def episodes(model, count=1, ways=3, shots=2, noise=0.0):
 
 
 @ON_EPISODES
+@pytest.mark.slow
 def test_its_loss_teaches_it_to_ignore_noise(baseline, keys):
     model = on_features(baseline, **keys | ({"inner_lr": 0.1} if issubclass(baseline, MAML) else {}))
 

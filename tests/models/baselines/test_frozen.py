@@ -202,6 +202,7 @@ def test_a_cache_is_trained_for_at_least_100_steps(rows, epochs):
         ("ens_cafo", ["--model.lrs", [0.01]], ["--model.epochs", 20]),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_began_with_a_former_default_keeps_it(method, own, former, train, refused, clip_name):
     args = [*ensemble(clip_name), "--method", method, *own, "--output_dir", "run"]
     train(*args, *former)

@@ -23,6 +23,7 @@ LIKELIHOODS = {LogisticSoftmaxGibbs: lambda f: logsigmoid(f).log_softmax(-1), On
 
 @pytest.mark.parametrize("baseline", LIKELIHOODS)
 @pytest.mark.parametrize("rank", [2, 8], ids=["singular", "full"])
+@pytest.mark.slow
 def test_the_posterior_and_the_evidence_s_gradient_are_those_of_importance_sampling(baseline, rank):
     model = baseline(
         "frozen", FeatureFormat(rank), scale=4.0, batch_norm=False, chains=6000, train_sweeps=15, test_sweeps=15
