@@ -65,7 +65,7 @@ class SavedModel:
     images: list[ImageRecord] = field(default_factory=list)
     templates: list[str] | None = None
     validation: tuple[Tensor, Tensor] | None = None
-    encoding: EncodingSettings = field(default_factory=EncodingSettings)
+    encoding: EncodingSettings = EncodingSettings()  # noqa: RUF009  (a pickle of 0.1.0 finds it on the class)
     train_crops: int = 0
 
     def require_encoders(self, found: Sequence[EncoderRecord]) -> None:

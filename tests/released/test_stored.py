@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import zipfile
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +100,8 @@ def test_images_that_are_added_to_a_run_meet_its_settings(stored):
     ImageClassifier.load("finished/settings", device="cpu").add("new").save("added")
     assert_close(*(SavedModel.load(x).predictor.export()[1] for x in ("added", "whole/model")))
     assert_close(*(SavedModel.load(x).predictor.hyper for x in ("added", "whole/model")))
+
+
+def test_every_field_that_a_pickled_model_lacks_has_a_default_on_the_class(stored):
+    had = {name for name, *_ in stored["names"]["fewshot_gp.saved"]["SavedModel"]}
+    assert [x.name for x in fields(SavedModel) if x.name not in had and not hasattr(SavedModel, x.name)] == []

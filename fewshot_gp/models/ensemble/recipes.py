@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 RecipeName = Literal["default", "paper"]
 
-_AUTOGRAD_FACTOR = 5  # It keeps each step of a base kernel's formula, where our own gradients keep none.
+_AUTOGRAD_FACTOR = 6  # It keeps each step of a formula. Matérn, the longest of ours, measures 5.1.
 _CHOICES = {"recipe": RecipeName, "mean": Mean, "lengths": Lengths, "objective": Objective}
 
 
