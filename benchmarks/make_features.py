@@ -1,6 +1,6 @@
-"""Feature files of five further tasks, for `ensemble_accuracy.py`.
+"""Feature files of four further tasks, for the benchmarks that take such files.
 
-    python benchmarks/make_features.py DATA_ROOT OUT_FOLDER [--clip clip_rn50]
+    python benchmarks/make_features.py DATA_ROOT OUT_FOLDER [--clip NAME]
 
 Each takes the first images of the first classes of one split. Of each class, 16 train and the rest test.
 """
@@ -41,10 +41,9 @@ def thing(wnid: str) -> str:
 
 TASKS = {
     "birds": Task("cub", "train", 30, 36, ("clip", "dino"), bird),
-    "digits": Task("digits", "test", 10, 50, ("r18",)),
-    "eurosat": Task("eurosat", "test", 10, 70, ("clip", "r18", "dino"), "a centered satellite photo of {}.".format),
-    "mini_imagenet": Task("mini_imagenet", "train", 30, 40, ("clip",), thing),
-    "omniglot": Task("omniglot", "test", 50, 20, ("clip",)),
+    "digits": Task("digits", "test", 10, 40, ("clip", "r18"), 'a photo of the number: "{}".'.format),
+    "mini_imagenet": Task("mini_imagenet", "train", 20, 36, ("clip",), thing),
+    "omniglot": Task("omniglot", "test", 30, 20, ("clip",)),
 }
 
 
@@ -52,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--clip", default="clip_rn50")
+    parser.add_argument("--clip", default="open_clip:ViT-B-32-quickgelu:openai")
     args = parser.parse_args()
     device, workers = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.get_num_threads()
     names = {"clip": args.clip, "r18": "timm:resnet18.a1_in1k", "dino": "hf:facebook/dinov2-small"}

@@ -56,6 +56,20 @@ MOVED = {
 _FORMER_WORDS = {"Baseline": "Rival", "BASELINE": "RIVAL", "ImageHash": "Look"}
 
 
+class _Moved(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """A program that replaces a function or a constant here means the one that is used."""
+        super().__setattr__(name, value)
+        for module in _successors(self) if not name.startswith("__") else ():
+            if name in vars(module):
+                setattr(module, name, value)
+
+
+def _successors(module: ModuleType) -> list[ModuleType]:
+    paths = MOVED[module.__name__.removeprefix("fewshot_gp.")].split()
+    return [importlib.import_module(f"fewshot_gp.{path}") for path in paths]
+
+
 class MovedModules(MetaPathFinder, Loader):
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         package, _dot, path = name.partition(".")
@@ -63,9 +77,12 @@ class MovedModules(MetaPathFinder, Loader):
             return None
         return ModuleSpec(name, self, is_package=any(other.startswith(f"{path}.") for other in MOVED))
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Moved(spec.name)
+
     def exec_module(self, module: ModuleType) -> None:
-        for path in MOVED[module.__name__.removeprefix("fewshot_gp.")].split():
-            for name, value in vars(importlib.import_module(f"fewshot_gp.{path}")).items():
+        for successor in _successors(module):
+            for name, value in vars(successor).items():
                 if not isinstance(value, ModuleType) and (name == "__version__" or not name.startswith("__")):
                     names = {name, *(name.replace(new, old) for new, old in _FORMER_WORDS.items())}
                     vars(module).update(dict.fromkeys(names, value))

@@ -19,6 +19,7 @@ from fewshot_gp.methods.rivals import method_of
 from fewshot_gp.predictors.memory import ProblemSize
 from fewshot_gp.rivals import RIVALS
 
+from fewshot_gp import GPEnsembleClassifier
 from fewshot_gp._util.former_names import RENAMED
 from fewshot_gp.encoders.registry import load_encoder
 from fewshot_gp.gp.kernels import spherical_rbf
@@ -83,3 +84,9 @@ def test_the_steps_of_fitting_and_encoding_still_work_alone(clip_name):
     (batch,) = encode([image.path for image in new], [Reader.of_encoder(encoder.encoder)], cpu, 8)
     torch.testing.assert_close(batch.encoded[0], model.predictor.train.features.encoded[0])
     assert (model.classes, model.templates) == (sorted(fakes.COLOURS), ["{}"])
+
+
+def test_what_is_replaced_under_a_former_path_is_replaced_where_it_is_used(monkeypatch):
+    monkeypatch.setattr("fewshot_gp.predictors.memory.free_bytes", lambda device: 1)
+    with pytest.raises(ValueError, match="GiB is free"):
+        GPEnsembleClassifier().fit(torch.randn(4, 3), [0, 0, 1, 1])
