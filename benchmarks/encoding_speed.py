@@ -54,11 +54,15 @@ def precision(args: argparse.Namespace, classes: list[list[Path]], scratch: Path
     rows = [(n, label, path) for label, paths in enumerate(classes) for n, path in enumerate(paths)]
     places, labels, paths = zip(*sorted(rows)[: SHOTS * len(classes) + args.tested], strict=True)
     shots, labels = torch.tensor(places) < SHOTS, torch.tensor(labels)
-    features, times, right = {}, {}, {}
-    for name in ("float32", half):
-        encoders = cold(args.encoders, EncodingSettings(name), scratch)
-        encode(encoders, [classes[0][-1]])  # Warms the kernels up.
-        times[name] = seconds(lambda x=encoders, name=name: features.update({name: encode(x, paths)}))
+    encoders = {name: cold(args.encoders, EncodingSettings(name), scratch) for name in ("float32", half)}
+    features, times, right = {}, dict.fromkeys(encoders, 0.0), {}
+    for own in encoders.values():
+        encode(own, [classes[0][-1]])  # Warms the kernels up.
+    for start in range(0, len(paths), 2 * BATCH):  # In turns, since a shared machine's speed drifts.
+        for name, own in encoders.items():
+            times[name] += seconds(functools.partial(encode, own, paths[start : start + 2 * BATCH]))
+    for name, own in encoders.items():
+        features[name] = encode(own, paths)
         model = GPEnsembleClassifier().fit([x[shots] for x in features[name]], labels[shots])
         right[name] = 100 * model.score([x[~shots] for x in features[name]], labels[~shots])
         print(f"{name}: {len(paths) / times[name]:.1f} images a second, {right[name]:.2f}% of {args.tested} right")

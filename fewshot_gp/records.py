@@ -48,20 +48,42 @@ class Examples(NamedTuple):
         labels: Class numbers, [N].
         classes: C.
         synthetic: A mask [N] of the rows that are trained on but never held out, or None. They come last.
+        groups: A number [N] that rows share if they are not independent, as of one patient; None if all are.
     """
 
     features: Features
     labels: Tensor
     classes: int
     synthetic: Tensor | None = None
+    groups: Tensor | None = None
 
     def select(self, rows: Tensor | slice) -> "Examples":
-        synthetic = None if self.synthetic is None else self.synthetic[rows]
-        return Examples(self.features.select(rows), self.labels[rows], self.classes, synthetic)
+        synthetic, groups = (None if x is None else x[rows] for x in (self.synthetic, self.groups))
+        return Examples(self.features.select(rows), self.labels[rows], self.classes, synthetic, groups)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Examples":
-        synthetic = None if self.synthetic is None else self.synthetic.to(device)
-        return Examples(self.features.to(device).to(dtype), self.labels.to(device), self.classes, synthetic)
+        synthetic, groups = (None if x is None else x.to(device) for x in (self.synthetic, self.groups))
+        return Examples(self.features.to(device).to(dtype), self.labels.to(device), self.classes, synthetic, groups)
+
+    def group_numbers(self) -> Tensor:
+        """From 0, without gaps, [N]."""
+        if self.groups is None:
+            return torch.arange(len(self.labels), device=self.labels.device)
+        return self.groups.unique(return_inverse=True)[1]
+
+    def shares(self) -> Tensor:
+        """One over the number of rows that have a row's class and group, [N]."""
+        _, inverse, sizes = (self.group_numbers() * self.classes + self.labels).unique(
+            return_inverse=True, return_counts=True
+        )
+        return 1 / sizes[inverse]
+
+    def independent_counts(self) -> Tensor:
+        """The number of groups of each class, [C]."""
+        if self.groups is None:
+            return self.counts()
+        own = (self.group_numbers() * self.classes + self.labels).unique()
+        return torch.bincount(own % self.classes, minlength=self.classes)
 
     def real(self) -> Tensor:
         """A mask, [N]."""
@@ -93,7 +115,11 @@ def concatenate(first: Examples, second: Examples) -> Examples:
     priors = [prior for prior in (first.features.prior, second.features.prior) if prior is not None]
     features = Features(tuple(torch.cat(pair) for pair in pairs), torch.cat(priors) if priors else None)
     synthetic = ~torch.cat([first.real(), second.real()])
-    return Examples(features, torch.cat([first.labels, second.labels]), first.classes, synthetic)
+    groups = torch.cat([first.group_numbers(), len(first.labels) + second.group_numbers()])
+    grouped = first.groups is not None or second.groups is not None
+    return Examples(
+        features, torch.cat([first.labels, second.labels]), first.classes, synthetic, groups if grouped else None
+    )
 
 
 class Tasks(NamedTuple):
@@ -158,7 +184,8 @@ class EncoderRecord:
 
 @dataclass(frozen=True)
 class ImageRecord:
-    """A training image's path as it was given and, for a user's own image, the SHA-256 of its pixels."""
+    """A training image's path as it was given; for a user's own, also the SHA-256 of its pixels and any group."""
 
     name: str
     pixels_sha256: str | None
+    group: str | None = None

@@ -21,7 +21,7 @@ from fewshot_gp.errors import FewShotError, brief, listing
 from fewshot_gp.models.predictor import PREDICTORS, Predictor
 from fewshot_gp.records import EncoderRecord, ImageRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
 _PREFIX, _HELD_OUT = "predictor.", "held_out."
 _VALIDATION = "validation.features", "validation.labels"

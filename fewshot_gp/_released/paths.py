@@ -23,7 +23,7 @@ MOVED = {
     **_each("data.feature_", "data.features.", "cache file sources"),
     **_each("data.episodic_", "data.episodic.", "layouts sets"),
     **_each("inference.", "api.", "answers classifier command heads writing"),
-    **_each("gp.ensemble.", "models.ensemble.", "model objective one_shot paper"),
+    **_each("gp.ensemble.", "models.ensemble.", "model objective paper"),
     **_each("predictors.", "models.ensemble.", "paper_tuner recipes"),
     **_each("rivals.", "models.baselines.frozen.", "clip_adapter coop ens_cafo ens_lp ens_lp_zero_shot gda "
             "linear_probe search tip_adapter tip_adapter_f zero_shot"),
@@ -36,7 +36,8 @@ MOVED = {
     "data.image_store": "data.episodic.cache", "estimator": "api.estimator", "images": "encoders.images",
     "encoders.soft_prompts": "models.baselines.frozen.soft_prompts",
     "encoders.support_norm": "models.baselines.episodic.maml",
-    "gp.ensemble.folds": "calibration.folds models.ensemble.tuner", "gp.evidence": "models.ensemble.evidence",
+    "gp.ensemble.one_shot": "_released.one_shot models.ensemble.paper_tuner",
+    "gp.ensemble.folds": "calibration.folds _released.one_shot", "gp.evidence": "models.ensemble.evidence",
     "gp.examples": "records", "gp.logistic_softmax": "models.cdkt.likelihood",
     "gp.mean_field": "models.cdkt.mean_field",
     "gp.polya_gamma": "models.baselines.episodic.polya_gamma", "gp.whitening": "models.ensemble.whitening",

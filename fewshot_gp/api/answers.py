@@ -46,7 +46,7 @@ def answers(
     ordered, order = probabilities.sort(dim=1, descending=True, stable=True)
     variance = torch.zeros(len(paths)) if found.variance is None else found.variance.cpu()
     uncertainty = 1 - ordered[:, 0] if held_out.variance is None else held_out.variance.rank(variance)
-    abstains = held_out.abstains(probabilities, variance, policy.abstain_rate)
+    abstains = held_out.abstains(probabilities, variance, policy.abstain_rate, policy.max_error)
     sets = held_out.sets(probabilities, policy.coverage).gather(1, order)
     influence = torch.empty(len(paths), 0) if found.influence is None else found.influence
     heaviest = influence.topk(min(examples, influence.shape[1])).indices.tolist()

@@ -124,6 +124,11 @@ class ImageClassifier:
         """The paths of the labelled images, as they were given."""
         return [image.name for image in self._fitted().images]
 
+    @property
+    def accuracy_interval(self) -> tuple[float, float]:
+        """A 90% interval for the class-balanced accuracy on new images like the labelled ones."""
+        return self._fitted().held_out.accuracy_interval()
+
     def fit(self, images: LabelledImages, sentences: Place | None = None) -> Self:
         """Learn these images, and forget any others. `sentences` is a JSON file to use instead of the templates."""
         return self._learn(Rows(), images, sentences)
@@ -152,18 +157,19 @@ class ImageClassifier:
         coverage: float | None = None,
         abstain_rate: float | None = None,
         cache: bool = True,
+        max_error: float | None = None,
     ) -> Iterator[Answer]:
         """An answer for each file, image under a folder, or PIL image, in their order and in flat memory.
 
-        `top` and `examples` say how many classes and labelled images each names. `coverage` and `abstain_rate` default
-        to the model's. With `cache`, the features of files are looked for in the cache, and kept there.
+        `top` and `examples` say how many classes and labelled images each names. `coverage`, `abstain_rate` and
+        `max_error` default to the model's. With `cache`, files' features are read from the cache, and kept there.
         """
         head = self._fitted()
         assert self._model is not None
         if top < 1 or examples < 0:
             raise FewShotError(f"top must be at least 1 and examples at least 0, but they are {top} and {examples}.")
-        asked = {"coverage": coverage, "abstain_rate": abstain_rate}
-        policy = replace(self._model.policy, **{key: value for key, value in asked.items() if value is not None})
+        policy = self._model.policy.asked(coverage, abstain_rate, max_error)
+        head.held_out.warn_unless_it_can_keep(policy.max_error)
         head.held_out.warn_unless_it_supports(policy.coverage, head.calibrated)
         return self._answers(self._encoded(as_items(images), cache), head, policy, top, examples)
 

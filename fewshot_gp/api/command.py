@@ -39,7 +39,7 @@ def predict(options: Namespace) -> None:
 
     model = _ready_model(options)
     asked = {key: getattr(options, key) for key in ("top", "examples", "coverage", "abstain_rate")}
-    asked["cache"] = not getattr(options, "no_cache", False)
+    asked |= {"cache": not getattr(options, "no_cache", False), "max_error": getattr(options, "max_error", None)}
     counts: Counter[str] = Counter()
     on_screen = out is None and sys.stdout.isatty() and not options.sort
     answers = _counted(

@@ -14,6 +14,7 @@ from torch import Tensor
 from fewshot_gp._util.seeding import balanced_subset
 from fewshot_gp.api.fitting import ENSEMBLE, Fit
 from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.calibration.groups import numbered
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective, PaperPredictor
 from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
@@ -41,6 +42,8 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: The sorted labels.
         n_features_in_: The encoders' widths, summed.
+        accuracy_interval_: `(low, high)`, a 90% interval for the class-balanced accuracy on new rows.
+        n_independent_: How many of the training rows are neither near copies nor of one group.
     """
 
     def __init__(
@@ -62,8 +65,13 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         self.kernel, self.lengths, self.objective, self.max_val_rows = kernel, lengths, objective, max_val_rows
         self.device, self.dtype, self.random_state = device, dtype, random_state
 
-    def fit(self, X: Any, y: Any, prior: Any = None, validation: tuple[Any, ...] | None = None) -> Self:
-        """Tune, condition and calibrate. `validation`, for the paper's recipe, is `(X, y)` or `(X, y, prior)`."""
+    def fit(
+        self, X: Any, y: Any, prior: Any = None, validation: tuple[Any, ...] | None = None, groups: Any = None
+    ) -> Self:
+        """Tune, condition and calibrate. `validation`, for the paper's recipe, is `(X, y)` or `(X, y, prior)`.
+
+        Rows with the same value in `groups` [N], such as a patient's, stay in one fold. So do near copies.
+        """
         seed = int(np.random.default_rng().integers(2**32)) if self.random_state is None else self.random_state
         fit = Fit.of_ensemble(self.get_params() | {"random_state": seed}, torch.device(self.device))
         labels = _as_labels(y)
@@ -73,6 +81,11 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
                 f"The labels hold {len(classes)} class ({listing(classes.tolist())}). Give at least two."
             )
         train, held = _examples(classes, X, labels, prior), None
+        if groups is not None:
+            names = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups, dtype=object)
+            if names.shape != labels.shape:
+                raise FewShotError(f"groups must have one entry a row, {list(labels.shape)}, not {list(names.shape)}.")
+            train = train._replace(groups=numbered([None if x != x else x for x in names]))  # NaN is no group.
         if validation is not None:
             if self.recipe != "paper":
                 raise FewShotError("The default recipe needs no validation set. Add those rows to the training set.")
@@ -122,13 +135,21 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         held_out.warn_unless_it_supports(policy.coverage)
         return held_out.sets(self._predictor.probabilities(features), policy.coverage).cpu().numpy()
 
-    def predict_abstain(self, X: Any, prior: Any = None, rate: float | None = None) -> np.ndarray:
-        """A mask [M] of the rows that are too doubtful or too unfamiliar to answer, as `rate` of held-out rows were."""
-        features = self._features(X, prior)
-        policy = self.model_.policy if rate is None else Policy(abstain_rate=rate)
-        found = self._predictor.predict(features)
-        abstains = self._predictor.held_out.abstains(found.probabilities, found.uncertainty, policy.abstain_rate)
-        return abstains.cpu().numpy()
+    def predict_abstain(
+        self, X: Any, prior: Any = None, rate: float | None = None, max_error: float | None = None
+    ) -> np.ndarray:
+        """A mask [M] of the rows that are too doubtful or too unfamiliar to answer, as `rate` of held-out rows were.
+
+        With `max_error` it is instead as many doubtful rows as it takes for at most that share of answers to be wrong.
+        """
+        features, held_out = self._features(X, prior), self._predictor.held_out
+        policy, found = self.model_.policy.asked(None, rate, max_error), self._predictor.predict(features)
+        held_out.warn_unless_it_can_keep(policy.max_error)
+        return (
+            held_out.abstains(found.probabilities, found.uncertainty, policy.abstain_rate, policy.max_error)
+            .cpu()
+            .numpy()
+        )
 
     def predict_covariance(self, X: Any) -> np.ndarray:
         """The GP's posterior covariance, [M, M], which is the same for every class."""
@@ -169,6 +190,8 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
     def _fitted_as(self, model: SavedModel, classes: np.ndarray) -> Self:
         self.model_, self.classes_ = model, classes
         self.n_features_in_ = sum(x.shape[1] for x in self._predictor.train.features.encoded)
+        self.accuracy_interval_ = self._predictor.held_out.accuracy_interval()
+        self.n_independent_ = len(self._predictor.train.group_numbers().unique())
         return self
 
     def _features(self, X: Any, prior: Any) -> Features:

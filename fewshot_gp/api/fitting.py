@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewshot_gp._util.files import read_json
+from fewshot_gp.calibration.groups import numbered, with_near_copies
 from fewshot_gp.data.context import DataContext
 from fewshot_gp.data.features.sources import ImageSource, Request
 from fewshot_gp.data.own.given import GivenImages
@@ -60,7 +61,13 @@ class Fit(NamedTuple):
             checked(rows.features, rows.classes)
         self.admit(ProblemSize.of(train, validation))
         held = None if validation is None else validation.to(self.device, self.dtype)
-        return self.build_tuner(train.to(self.device, self.dtype), held, self.seed)
+        train = with_near_copies(train.to(self.device, self.dtype))
+        if train.groups is not None and (count := len(train.groups.unique())) < len(train.distinct_rows()):
+            log.warning(
+                f"The {len(train.labels):,} training images count as {count:,} independent ones, since some are near "
+                "copies or of one group. Those stay together in every fold."
+            )
+        return self.build_tuner(train, held, self.seed)
 
     def predictor(self, train: Examples, validation: Examples | None = None) -> FeaturePredictor:
         """The same steps in a plain loop, whatever mode the caller is in."""
@@ -95,7 +102,9 @@ def fit_images(
             source.text_embeddings = torch.stack([source.known_embeddings[name] for name in rows.classes])
         features = Features.with_prior(rows.encoded, source.prior_encoder, source.text_embeddings)
         synthetic = torch.tensor(rows.synthetic) if any(rows.synthetic) else None
-        train = Examples(features, torch.tensor(rows.labels), len(rows.classes), synthetic)
+        train = Examples(
+            features, torch.tensor(rows.labels), len(rows.classes), synthetic, numbered([x.group for x in rows.images])
+        )
     return replace(source.model(ENSEMBLE, fit.predictor(train), train, data), parameters=parameters | fit.parameters())
 
 

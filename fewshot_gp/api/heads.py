@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fewshot_gp.calibration.decisions import HeldOut
+from fewshot_gp.calibration.decisions import HeldOut, weights_of_episodes
 from fewshot_gp.calibration.folds import cross_validation_folds
 from fewshot_gp.calibration.links import fit_temperature, log_softmax_link
 from fewshot_gp.data.episodic.samplers import EpisodeSampler, EpisodeShape
@@ -102,6 +102,7 @@ class SupportHead(Head):
         usable, episodes, source = counts[self.labels] > 1, [], "the model's own validation classes"
         if validation is not None and usable.sum() < _ENOUGH_HELD_OUT:
             episodes = list(self._validation_episodes(*validation, counts.tolist()))
+        classes = len(validation[1].unique()) if episodes and validation is not None else 0
         if not episodes and usable.sum() >= _FEWEST_HELD_OUT:
             masks = cross_validation_folds(self.labels, usable, _FOLDS)
             episodes, source = [(self._tasks(~mask), self.labels[mask]) for mask in masks], "folds of the support set"
@@ -113,7 +114,12 @@ class SupportHead(Head):
         labels = torch.cat([labels.flatten() for _, labels in episodes])
         variances = [variance[0] for _, _, variance in outputs if variance is not None]
         self.temperature = fit_temperature(scores, labels)
-        self.held_out = HeldOut.of(self._probabilities(scores), labels, torch.cat(variances) if variances else None)
+        of_0_1_0 = self.held_out.accuracy is None  # Such a model keeps the sets that it had.
+        weights = weights_of_episodes(labels, classes) if classes and not of_0_1_0 else None
+        variance = torch.cat(variances) if variances else None
+        self.held_out = HeldOut.of(self._probabilities(scores), labels, variance, weights)
+        if of_0_1_0:
+            self.held_out = self.held_out._replace(accuracy=None)
         return True
 
     def _validation_episodes(self, rows: Tensor, labels: Tensor, shots: list[int]) -> Iterator[tuple[Tasks, Tensor]]:

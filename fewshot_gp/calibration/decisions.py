@@ -4,12 +4,14 @@ import bisect
 import logging
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
-from scipy.special import bdtr
+from scipy.special import bdtr, betainc
 from torch import Tensor
 
+from fewshot_gp.calibration.intervals import interval, of_share
 from fewshot_gp.errors import FewShotError
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 _CONFIDENT = 0.9
 _SHORT_MODELS = 0.1
 _ROUNDING = 1e-6
+_ROWS_A_CLASS = 5
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,28 @@ class Policy:
     Attributes:
         coverage: The share of images whose set should hold their class.
         abstain_rate: The most of the held-out rows that it would abstain on. With 0 it never abstains.
+        max_error: If set, it abstains on as many doubtful images as it takes for at most this share to be wrong.
     """
 
     coverage: float = 0.9
     abstain_rate: float = 0.1
+    max_error: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.coverage < 1:
             raise FewShotError(f"coverage must be a fraction between 0 and 1, such as 0.9, but it is {self.coverage}.")
         if not 0 <= self.abstain_rate < 1:
             raise FewShotError(f"abstain_rate must be from 0 to below 1, such as 0.1, but it is {self.abstain_rate}.")
+        if self.max_error is not None and not 0 < self.max_error < 1:
+            raise FewShotError(
+                f"max_error must be a fraction between 0 and 1, such as 0.05, but it is {self.max_error}."
+            )
+
+    def asked(self, coverage: float | None, abstain_rate: float | None, max_error: float | None) -> "Policy":
+        """With whichever are not None. A rate that is asked for alone replaces the model's own `max_error`."""
+        error = max_error if max_error is not None or abstain_rate is not None else self.max_error
+        rate = self.abstain_rate if abstain_rate is None else abstain_rate
+        return Policy(self.coverage if coverage is None else coverage, rate, error)
 
 
 class Sample(NamedTuple):
@@ -76,6 +91,11 @@ def binomial_quantile(level: float, trials: int, chance: float) -> int:
     return bisect.bisect_left(range(trials), level, key=lambda k: bdtr(k, trials, chance))
 
 
+def weights_of_episodes(labels: Tensor, classes: int) -> Tensor:
+    """For the queries [M] of episodes from so many classes. New classes differ more than new images of these would."""
+    return torch.full_like(labels, min(1, _ROWS_A_CLASS * classes / len(labels)), dtype=torch.float64)
+
+
 def _rows_needed(coverage: float) -> int:
     return math.ceil(coverage / (1 - coverage) - _ROUNDING)
 
@@ -87,11 +107,15 @@ class HeldOut(NamedTuple):
         conformity: Of each row's own class.
         confidence: Each row's largest probability.
         variance: Each row's posterior variance.
+        mistakes: The confidence of each row that was wrong.
+        accuracy: The parameters of a Beta distribution on the class-balanced accuracy on new images.
     """
 
     conformity: Sample | None = None
     confidence: Sample | None = None
     variance: Sample | None = None
+    mistakes: Sample | None = None
+    accuracy: tuple[float, float] | None = None
 
     @classmethod
     def of(
@@ -99,17 +123,75 @@ class HeldOut(NamedTuple):
     ) -> Self:
         """From calibrated probabilities [M, C] and three [M]."""
         own = conformity(probabilities).gather(1, labels[:, None])[:, 0]
-        return cls(*(None if x is None else Sample.of(x, weights) for x in (own, probabilities.amax(1), variance)))
+        confidence, wrong = probabilities.amax(1), probabilities.argmax(1) != labels
+        weights = torch.ones_like(confidence) if weights is None else weights
+        samples = [None if x is None else Sample.of(x, weights) for x in (own, confidence, variance)]
+        counts = float(weights[~wrong].sum()) + 0.5, float(weights[wrong].sum()) + 0.5  # Jeffreys' prior.
+        return cls._make([*samples, Sample.of(confidence[wrong], weights[wrong]), counts])
 
     def sets(self, probabilities: Tensor, coverage: float) -> Tensor:
         """A mask [M, C] of the classes whose conformity reaches `least_conformity`.
 
-        Where there is none, a set is instead the likeliest classes up to a total probability of `coverage`.
+        Few rows pin that down badly. So a set also has the likeliest classes up to a total probability of
+        `1 − 0.7 (1 − coverage)(1 + n / 20)`, for `n` rows. A model without an `accuracy` is of release 0.1.0. It
+        gathers `coverage` itself, and only where there is no least conformity.
         """
-        if (least := self.least_conformity(coverage)) is not None:
-            return conformity(probabilities) >= least
+        least = self.least_conformity(coverage)
+        found = conformity(probabilities) >= (1 if least is None else least)
+        total = 1 - 0.7 * (1 - coverage) * (1 + self.rows / 20) if self.accuracy else coverage * (least is None)
+        if (total := total if least is not None else max(total, coverage)) <= 0:
+            return found
         ordered, order = probabilities.sort(dim=1, descending=True, stable=True)
-        return torch.empty_like(order, dtype=torch.bool).scatter_(1, order, ordered.cumsum(1) - ordered < coverage)
+        return found | torch.empty_like(found).scatter_(1, order, ordered.cumsum(1) - ordered < total)
+
+    @property
+    def rows(self) -> float:
+        """How many independent labelled rows these are worth."""
+        return 0.0 if self.conformity is None else float(self.conformity.weights.sum())
+
+    def accuracy_interval(self) -> tuple[float, float]:
+        """At 90%. With nothing to go by it is all from 0 to 1."""
+        if self.accuracy is not None or self.conformity is None:
+            return (0.0, 1.0) if self.accuracy is None else interval(*self.accuracy)
+        return of_share(float(self.conformity.weights[self.conformity.values == 1].sum()) / self.rows, self.rows)
+
+    def confidence_for(self, max_error: float) -> float:
+        """The least confidence at which nine models in ten keep `max_error`; infinite if no answer can be vouched for.
+
+        Among the `m` most confident held-out rows, `k` counts the errors, and 0.4 of any more that their confidence
+        expects. It is the largest `m` for which `Beta(k + ½, m − k + ½)` has 90% below `max_error`.
+        """
+        if self.confidence is None:
+            return torch.inf
+        kept = betainc(*self._errors_by_confidence(), max_error) >= 1 - _SHORT_MODELS
+        return float(self.confidence.values.flip(0)[kept].min()) if kept.any() else torch.inf
+
+    def _errors_by_confidence(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.confidence is not None
+        if self.mistakes is None:
+            raise FewShotError("This model was saved without its held-out mistakes. Fit it again to use max_error.")
+        values, weights = (x.flip(0) for x in self.confidence)
+        above = torch.cat([self.mistakes.weights.flip(0).cumsum(0).flip(0), weights.new_zeros(1)])
+        seen = above[torch.searchsorted(self.mistakes.values, values)]
+        errors = seen + 0.4 * ((weights * (1 - values)).cumsum(0) - seen).clamp_min(0)
+        return (errors + 0.5).numpy(), ((weights.cumsum(0) - errors).clamp_min(0) + 0.5).numpy()
+
+    def warn_unless_it_can_keep(self, max_error: float | None) -> None:
+        """And say about how many more labels it would take, were the model to get no better."""
+        if max_error is None or self.confidence_for(max_error) < torch.inf:
+            return
+        wrong, right = (x - 0.5 for x in self._errors_by_confidence()) if self.confidence else (np.zeros(1), np.ones(1))
+        factors = 1.2 ** np.arange(1, 60)[:, None]
+        enough = (betainc(factors * wrong + 0.5, factors * right + 0.5, max_error) >= 1 - _SHORT_MODELS).any(1)
+        remedy = (
+            "Even its surest answers are wrong more often, so it needs a better model: more labels, or other encoders."
+        )
+        if enough.any():
+            more = math.ceil(float(factors[enough][0, 0]) * (self.rows or 1) - self.rows)
+            remedy = f"{'About' if self.confidence else 'At least'} {more:,} more labelled images would be enough."
+        log.warning(
+            f"The labels cannot vouch for an error of {100 * max_error:g}%, so it abstains on every image. {remedy}"
+        )
 
     def least_conformity(self, coverage: float) -> float | None:
         """The `k`-th lowest of the `n` held-out rows', or None if `n < coverage / (1 − coverage)`.
@@ -133,12 +215,14 @@ class HeldOut(NamedTuple):
                 "Its sets rest on its probabilities alone, and may cover less."
             )
 
-    def limits(self, rate: float) -> tuple[float, float]:
+    def limits(self, rate: float, max_error: float | None = None) -> tuple[float, float]:
         """The least confidence and the most variance that are answered. Each refuses an equal part of `rate`.
 
         Where rows are too few for that, a limit is the most extreme of them. With no labelled row, the least
-        confidence is 1/2: the answer must be likelier right than wrong.
+        confidence is 1/2: the answer must be likelier right than wrong. With `max_error`, it is `confidence_for` that.
         """
+        if max_error is not None:
+            return self.confidence_for(max_error), self.limits(rate)[1]
         if rate == 0:
             return 0.0, torch.inf
         share = rate if self.variance is None else rate / 2
@@ -149,14 +233,18 @@ class HeldOut(NamedTuple):
             most = self.variance.bound(share, upper=True) or float(self.variance.values[-1])
         return least, most
 
-    def abstains(self, probabilities: Tensor, variance: Tensor, rate: float) -> Tensor:
+    def abstains(self, probabilities: Tensor, variance: Tensor, rate: float, max_error: float | None = None) -> Tensor:
         """A mask [M] of the rows beyond either of the `limits`."""
-        least, most = self.limits(rate)
+        least, most = self.limits(rate, max_error)
         return (probabilities.amax(1) < least) | (variance > most)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: torch.stack(part) for name, part in self._asdict().items() if part is not None}
+        parts = {name: torch.stack(part) for name, part in self._asdict().items() if isinstance(part, Sample)}
+        return parts | ({"accuracy": torch.tensor(self.accuracy, dtype=torch.float64)} if self.accuracy else {})
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
-        return cls(**{name: Sample(*tensor.cpu()) for name, tensor in tensors.items()})
+        parts: dict[str, Any] = {
+            k: tuple(x.tolist()) if k == "accuracy" else Sample(*x.cpu()) for k, x in tensors.items()
+        }
+        return cls(**parts)

@@ -21,6 +21,14 @@ def log_softplus_link(scores: Tensor, power: Tensor | float, width: Tensor | flo
     return (power * log_softplus).log_softmax(-1)
 
 
+def averaged(logits: Tensor, spread: float) -> Tensor:
+    """`E softmax(e^a · logits)` for `a ~ N(0, spread²)`, by Gauss-Hermite quadrature. These are not logarithms."""
+    total = torch.zeros_like(logits)
+    for node, weight in zip(*np.polynomial.hermite_e.hermegauss(5), strict=True):
+        total += weight / math.sqrt(2 * math.pi) * (math.exp(spread * node) * logits).softmax(-1)
+    return total
+
+
 def log_softmax_link(scores: Tensor, temperature: Tensor | float) -> Tensor:
     """`p = softmax(f / temperature)`."""
     return (scores / temperature).log_softmax(-1)

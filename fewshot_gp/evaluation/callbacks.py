@@ -19,7 +19,7 @@ from fewshot_gp.evaluation.calibration_metrics import (
     Reliability,
     ThresholdedAdaptiveCalibrationError,
 )
-from fewshot_gp.evaluation.decision_metrics import ConfidentMistakes, Histogram, Share
+from fewshot_gp.evaluation.decision_metrics import ConfidentMistakes, Confusion, Histogram, Share
 from fewshot_gp.evaluation.metrics import Accuracy, BrierScore, EpisodeSpread, NegativeLogLikelihood
 from fewshot_gp.evaluation.ranking_metrics import RiskCoverage, Separation
 from fewshot_gp.models.predictor import Predictor
@@ -105,8 +105,10 @@ class _Board(Callback, ABC):
         return ["confidence"] + ["uncertainty"] * (self.predictor.held_out.variance is not None)
 
     def abstains(self, outcome: Outcome) -> Tensor:
-        prediction, rate = outcome.prediction, self.policy.abstain_rate
-        return self.held_out(outcome).abstains(prediction.probabilities, prediction.uncertainty, rate)
+        found, policy = outcome.prediction, self.policy
+        return self.held_out(outcome).abstains(
+            found.probabilities, found.uncertainty, policy.abstain_rate, policy.max_error
+        )
 
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.predictor = pl_module.tested
@@ -138,6 +140,7 @@ class Scoreboard(_Board):
 
     def build_metrics(self) -> dict[str, Metric]:
         self.predictor.held_out.warn_unless_it_supports(self.policy.coverage)
+        self.predictor.held_out.warn_unless_it_can_keep(self.policy.max_error)
         return {
             "accuracy": Accuracy(),
             "accuracy_{}": EpisodeSpread(),
@@ -148,6 +151,7 @@ class Scoreboard(_Board):
             **{name: Share() for name in ("set_coverage", "set_size", "abstained", "accuracy_answered")},
             **{f"{name}_{kind}": Histogram() for name in self.spread_names() for kind in ("right", "wrong")},
             "mistakes": ConfidentMistakes(_MISTAKES),
+            "confusion": Confusion(),
         }
 
     def record(self, outcome: Outcome) -> None:
@@ -161,6 +165,8 @@ class Scoreboard(_Board):
             metrics[f"{name}_raw"].update(prediction.raw_probabilities, labels)
         if outcome.episodic:
             metrics["accuracy_{}"].update(probabilities, labels, prediction.item)
+        else:
+            metrics["confusion"].update(probabilities, labels)
         if outcome.zero_shot is not None:
             metrics["zero_shot_accuracy"].update(outcome.zero_shot, labels)
         metrics["mistakes"].update(probabilities, labels, prediction.item)

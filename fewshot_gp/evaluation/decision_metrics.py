@@ -46,6 +46,21 @@ class Histogram(Metric):
         return self.counts
 
 
+class Confusion(Collecting):
+    """Each pair of a label and a predicted class that occurs, and how often, [K, 3]."""
+
+    def __init__(self) -> None:
+        super().__init__(columns=2)
+
+    def update(self, probabilities: Tensor, labels: Tensor) -> None:
+        self.collect(labels, checked(probabilities).argmax(-1))
+
+    def compute(self) -> Tensor:
+        labels, predicted = (column.long() for column in self.columns())
+        pairs, counts = (labels << 32 | predicted).unique(return_counts=True)
+        return torch.stack([pairs >> 32, pairs & 0xFFFFFFFF, counts], 1)
+
+
 class ConfidentMistakes(Collecting):
     """The `count` wrong rows with the most confidence, [count, 4].
 

@@ -133,6 +133,21 @@ def risk_coverage(coverage: Sequence[float], risk: Sequence[float], chosen: tupl
     return picture.png
 
 
+def learning_curve(points: Sequence[Sequence[float]], saved: tuple[float, float]) -> bytes:
+    """Each point is images a class, an accuracy and its interval. `saved` is the interval with all the images."""
+    shots, accuracy, low, high = np.array(points).T
+    with (picture := Picture()).drawing(1, size=(4.6, 2.7), margins=Margins(left=0.8, right=0.25)) as (axes,):
+        axes.axhspan(*saved, color=ORANGE, alpha=0.2, lw=0, label="with all of them")
+        axes.vlines(shots, low, high, color=BLUE, alpha=0.4)
+        axes.plot(shots, accuracy, "o-", ms=4, clip_on=False, label="refitted on fewer")
+        axes.set(xlabel="labelled images a class", ylabel="accuracy", xscale="log", ylim=(None, 1))
+        axes.set_xticks(shots, [f"{count:g}" for count in shots])
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        _legend_below(axes, 2)
+    return picture.png
+
+
 def kernel_matrix(matrix: np.ndarray) -> bytes:
     """[M, M]. The colours span the entries off the diagonal, which would else drown them."""
     low, high = np.percentile(matrix[~np.eye(len(matrix), dtype=bool)] if len(matrix) > 1 else matrix, [1, 99])

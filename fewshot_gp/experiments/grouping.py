@@ -99,7 +99,7 @@ def _read(folder: Path) -> Run:
     if not (folder / METRICS).exists():
         raise FewShotError(f"It failed: {record['error']}" if "error" in record else "It has not finished.")
     metrics = read_json(folder / METRICS)
-    if isinstance(metrics, dict) and metrics.keys() == {"fit_seconds", "test_seconds"}:
+    if isinstance(metrics, dict) and "accuracy" not in metrics and "fit_seconds" in metrics:
         raise FewShotError("It had nothing to be tested on.")
     whole = isinstance(metrics, dict) and "accuracy" in metrics and {"identity", "task", "departures"} <= record.keys()
     if not whole or not all(isinstance(value, int | float) for value in metrics.values()):

@@ -28,7 +28,7 @@ _PREAMBLE = r"""% For \input into a document with \usepackage{booktabs, graphicx
 
 def is_share(metric: str) -> bool:
     """Whether people read the metric in percent."""
-    return metric.rpartition("/")[2] in _SHARES
+    return metric.rpartition("/")[2].removeprefix("balanced_").removesuffix("_low").removesuffix("_high") in _SHARES
 
 
 class Value(NamedTuple):

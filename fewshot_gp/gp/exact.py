@@ -41,13 +41,21 @@ class ExactPosterior(NamedTuple):
         covariance = torch.addmm(prior_covariance.double(), half.mT, half, alpha=-1)
         return (covariance + covariance.mT) / 2
 
-    def leave_one_out(self, targets: Tensor, noise: Tensor | float) -> tuple[Tensor, Tensor]:
-        """Each training row's posterior given the others, from `Y` [N, C] and `σ²`.
+    def leave_one_out(
+        self, targets: Tensor, noise: Tensor | float, groups: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each training row's posterior given the others, or those of other `groups` [N], from `Y` [N, C] and `σ²`.
 
         The mean `Y − A⁻¹R / diag(A⁻¹)` is [N, C], and the variance `1 / diag(A⁻¹) − σ²` is float64 [N].
         """
-        precision = torch.cholesky_inverse(self.factor).diagonal()
-        return targets - self.weights / precision[:, None], (1 / precision.double() - noise).clamp_min(0)
+        inverse = torch.cholesky_inverse(self.factor)
+        errors, variance = self.weights / inverse.diagonal()[:, None], 1 / inverse.diagonal().double()
+        for rows in () if groups is None else (groups == group for group in groups.unique()):
+            if rows.sum() == 1:
+                continue
+            block = inverse[rows][:, rows].inverse()
+            errors[rows], variance[rows] = block @ self.weights[rows], block.diagonal().double()
+        return targets - errors, (variance - noise).clamp_min(0)
 
 
 def cholesky(matrix: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.models.predictor import Predictor
 from fewshot_gp.saved import SavedModel
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 
 @former_names("adopt")
@@ -79,6 +79,10 @@ class Method(LightningModule, ABC):
 
     def kernel_matrices(self) -> list[tuple[str, Tensor]]:
         """After `test`: each named term of the kernel among a few test images, sorted by class, [M, M]."""
+        return []
+
+    def learning_curve(self) -> list[tuple[float, float, float, float]]:
+        """After `test`, if refitting is cheap: images a class, and the accuracy and its interval with so many."""
         return []
 
     def record(self, values: dict[str, float], step: int) -> None:

@@ -58,6 +58,14 @@ class FewShotData(DataContext, LightningDataModule, ABC):
         """What to look at among the user's own images. `suspects` are rows of `ConfidentMistakes` in training."""
         return None if self.own is None else self.own.screened.duplicates
 
+    def class_names(self) -> list[str]:
+        """Those that the test's labels number, if they are the same throughout."""
+        return []
+
+    def independent_images(self) -> dict[str, tuple[int, int]]:
+        """For the `train` and `test` of a user's own images: how many are independent, and of how many."""
+        return {}
+
     def test_notes(self) -> dict[str, float]:
         """What `metrics.json` must say of how its figures were had."""
         return {}

@@ -15,7 +15,7 @@ from torch.optim import AdamW, Optimizer
 from fewshot_gp._util import ranks
 from fewshot_gp._util.private_apis import has_communication_hook
 from fewshot_gp._util.seeding import generator
-from fewshot_gp.calibration.decisions import HeldOut
+from fewshot_gp.calibration.decisions import HeldOut, weights_of_episodes
 from fewshot_gp.calibration.links import fit_temperature, log_softmax_link
 from fewshot_gp.data.episodic.augmentation import AugmentationName
 from fewshot_gp.data.outliers import UNKNOWN
@@ -223,7 +223,10 @@ class EpisodicMethod(Method, Generic[P]):
         temperature = fit_temperature(scores, labels)
         self.tested.calibration = Calibration(temperature, shape.ways, shape.shots)
         probabilities = log_softmax_link(scores.double(), temperature).exp()
-        self.tested.held_out = HeldOut.of(probabilities, labels, variance if self.tested.has_variance else None)
+        weights = weights_of_episodes(labels, len(self.data.classes["val"]))
+        self.tested.held_out = HeldOut.of(
+            probabilities, labels, variance if self.tested.has_variance else None, weights
+        )
         sample, sample_labels = self.data.validation_sample(*_KEPT_VALIDATION)
         validation = features[sample].bfloat16(), sample_labels
         encoders, encoding = list(self.data.stores.encoders), self.data.encoding

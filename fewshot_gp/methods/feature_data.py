@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fewshot_gp._util.discovery import find
 from fewshot_gp.calibration.folds import can_hold_out, cross_validation_folds
+from fewshot_gp.calibration.groups import with_near_copies
 from fewshot_gp.data.features.sets import ADAPTATION_SETS
 from fewshot_gp.data.features.sources import FeatureSource, FileSource, ImageSource, Request
 from fewshot_gp.data.outliers import name_outliers
@@ -157,8 +158,10 @@ class FeatureData(FewShotData):
         stages = self.source.load(self, request, device)
         if self._fits:
             self.train, self.validation = stages["train"], stages.get("val")
+            if self.own is not None:
+                rows = self.train = with_near_copies(self.train)
             if self.own is not None and self.folds:
-                self.held_out = cross_validation_folds(self.train.labels, can_hold_out(self.train), self.folds)
+                self.held_out = cross_validation_folds(rows.labels, can_hold_out(rows), self.folds, rows.groups)
         if "test" not in stages:
             self._do_without_a_test_set()
             stages["test"] = self.train
@@ -168,7 +171,7 @@ class FeatureData(FewShotData):
         self.has_test = self.cross_validated = bool(self.held_out)
         self.source.images = {**self.source.images, "test": self.source.images["train"]}
         if not self.has_test:
-            cause = "every class has one image" if self.folds else "data.folds is 0"
+            cause = "every class has one image, or one group" if self.folds else "data.folds is 0"
             if self.outliers:
                 raise FewShotError(f"Outliers are told from test images, but there are none, and {cause}.")
             log.warning(f"There is no test set, and {cause}, so the model is saved without being measured.")
@@ -177,7 +180,8 @@ class FeatureData(FewShotData):
             "There is no test set, so the figures are cross-validated. "
             "Each fold's model has fewer images than the saved one, so they tend to be a little low."
         )
-        if singles := [name for name, n in zip(self.source.classes, self.train.counts(), strict=True) if n == 1]:
+        counts = self.train.independent_counts()
+        if singles := [name for name, n in zip(self.source.classes, counts, strict=True) if n == 1]:
             log.warning(f"These classes have one image, and count in no figure: {listing(singles)}.")
 
     def describe(self) -> str:
@@ -200,6 +204,15 @@ class FeatureData(FewShotData):
 
     def test_notes(self) -> dict[str, float]:
         return {"cross_validation_folds": len(self.held_out)} if self.cross_validated else {}
+
+    def independent_images(self) -> dict[str, tuple[int, int]]:
+        stages = {"test": self.test} | ({"train": self.train} if self._fits else {}) if self.own is not None else {}
+        groups = {stage: rows.group_numbers()[rows.real()] for stage, rows in stages.items()}
+        return {stage: (len(numbers.unique()), len(numbers)) for stage, numbers in groups.items()}
+
+    def class_names(self) -> list[str]:
+        scored = self.source.scored.get("test")
+        return self.source.classes if scored is None else [self.source.classes[label] for label in scored]
 
     def findings(self, suspects: list[list[float]]) -> list[Finding] | None:
         if (duplicates := super().findings(suspects)) is None:

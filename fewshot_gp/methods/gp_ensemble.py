@@ -8,12 +8,15 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from fewshot_gp.api.fitting import ENSEMBLE
+from fewshot_gp.api.fitting import ENSEMBLE, Fit
+from fewshot_gp.api.learning_curve import learning_curve
 from fewshot_gp.errors import DEPARTURE
 from fewshot_gp.methods.data import FewShotData
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
+from fewshot_gp.models.ensemble.paper import PaperPredictor
 from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
 from fewshot_gp.models.ensemble.recipes import Recipe
+from fewshot_gp.models.ensemble.tuner import EnsembleTuner
 from fewshot_gp.models.memory import ProblemSize
 from fewshot_gp.models.predictor import Tuner
 from fewshot_gp.records import Examples
@@ -45,6 +48,23 @@ class GPEnsemble(FrozenFeatureMethod):
                 "The prompts are not the paper's sentences, so the figures are not comparable with its own.",
                 extra=DEPARTURE,
             )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint["fewshot_gp_format_version"] == 1 and isinstance(self.tuner, EnsembleTuner):
+            weights = checkpoint["state_dict"]
+            weights["tuner.point"] = self.tuner.from_first_format(weights["tuner.point"])
+            checkpoint["optimizer_states"][0]["state"], checkpoint["tuner"] = {}, self.tuner.progress()
+        super().on_load_checkpoint(checkpoint)
+
+    def learning_curve(self) -> list[tuple[float, float, float, float]]:
+        data, predictor = self.data, cast(ExactGPPredictor, self.predictor)
+        fit = Fit.of_ensemble(self._parameters_tested, predictor.train.labels.device)
+        return learning_curve(fit, predictor.train, None if data.cross_validated else data.test)
+
+    def use_model(self, model: SavedModel) -> None:
+        super().use_model(model)
+        self._parameters_tested = {"recipe": "paper" if isinstance(model.predictor, PaperPredictor) else "default"}
+        self._parameters_tested |= model.parameters
 
     def calibrated_model(self, trainer: Trainer) -> SavedModel:
         parameters = asdict(self.recipe) | self._fitting(self.data, trainer).parameters()

@@ -89,10 +89,13 @@ class Tuner(nn.Module, ABC):
         """The calibrated model at the current parameters."""
 
     def fit(self) -> FeaturePredictor:
-        """Take all the steps."""
+        self.take_steps()
+        return self.predictor()
+
+    def take_steps(self) -> None:
+        """All of them."""
         optimizer = self.make_optimizer()
         for _ in range(self.steps):
             self.step(optimizer)
             if self.converged:
                 break
-        return self.predictor()

@@ -105,6 +105,7 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
         add(
             "--abstain_rate", type=float, default=Policy.abstain_rate, help="The most of held-out images to abstain on."
         )
+        add("--max_error", type=float | None, help="Instead, abstain until at most this share of the answers is wrong.")
         add("--report", type=bool, default=True, help="Whether to draw the figures, and write report.html.")
         add("--download_only", type=bool, default=False, help="Fetch the data and weights, and stop.")
         add("--plugins", type=list[str] | None, metavar="FILE_OR_MODULE", help=HELP)
@@ -162,7 +163,7 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
         if self.config.checkpoint_steps < 1:
             raise FewShotError(f"checkpoint_steps must be at least 1, but it is {self.config.checkpoint_steps}.")
         self.config_init = self.parser.instantiate(self.config)
-        self.policy = Policy(self.config.coverage, self.config.abstain_rate)
+        self.policy = Policy(self.config.coverage, self.config.abstain_rate, self.config.max_error)
         supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
         self.model = self.method(**supplied, **self.config_init.get("model", {}))
 

@@ -24,7 +24,7 @@ _TYPE_WORDS = {
 }
 _TOP_LEVEL = {
     *("method", "seed", "output_dir", "overwrite", "checkpoint_steps"),
-    *("from_model", "coverage", "abstain_rate", "report", "download_only", "plugins"),
+    *("from_model", "coverage", "abstain_rate", "max_error", "report", "download_only", "plugins"),
 }
 
 

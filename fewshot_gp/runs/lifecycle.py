@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
@@ -14,6 +15,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from fewshot_gp._util import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.callbacks import LabelBoard, OutlierBoard, Scoreboard
+from fewshot_gp.evaluation.intervals import intervals
 from fewshot_gp.runs.callbacks import Stopwatch, ValidateLastStep, WholeRunProgress
 from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
 from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
@@ -153,12 +155,15 @@ class _Run:
         cli, folder, data = self.cli, self.folder, self.data
         metrics = {key: x for board in self.boards for key, x in board.results.items()} | data.test_notes() | times
         curves = {key: x for board in self.boards for key, x in board.curves.items()}
+        independent = self._add_intervals(metrics, curves)
         title, figures = f"{self.model.name} on {data.describe()}", {}
         if (review := data.findings(curves.get("suspects", []))) is not None:
             write_review(folder.review, review)
         if cli.config.report:
             kernels = self.model.kernel_matrices()
-            findings = Findings(title, metrics, curves, kernels, cli.policy, warnings.messages, review)
+            if data.own is not None and data.has_test:
+                curves["learning"] = self.model.learning_curve()
+            findings = Findings(title, metrics, curves, kernels, cli.policy, warnings.messages, review, independent)
             figures = draw(findings, data, folder.logs)
             write_page(folder.page, findings, figures, data)
         # What a sweep may maximise without touching the test set.
@@ -166,6 +171,18 @@ class _Run:
         tracker.publish(metrics | best, figures, self.trainer.global_step)
         folder.finish(metrics, curves, warnings=warnings.messages, departures=warnings.departures, task=data.task())
         return summary(title, metrics, warnings.messages, folder.path)
+
+    def _add_intervals(self, metrics: dict[str, float], curves: dict[str, Any]) -> float:
+        """Returns the share of the tested images that are independent."""
+        counts, independent = self.data.independent_images(), 1.0
+        if "train" in counts:
+            metrics["independent_images"] = counts["train"][0]
+        if "test" in counts:
+            independent = counts["test"][0] / counts["test"][1]
+        metrics |= intervals(metrics, curves, independent)
+        if "cross_validation_folds" in metrics or "accuracy" not in metrics:  # The folds' models are not the saved one.
+            metrics["accuracy_low"], metrics["accuracy_high"] = self.model.tested.held_out.accuracy_interval()
+        return independent
 
 
 def _check(trainer: Trainer) -> None:

@@ -1,6 +1,7 @@
 """`report.html`: one run's figures, in one file that needs no network."""
 
 import base64
+import functools
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,14 @@ from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.own.images import MISLABELLED, Finding
 from fewshot_gp.encoders.images import ImageRef, read_image
 from fewshot_gp.evaluation import plots
+from fewshot_gp.evaluation.intervals import recalls
 from fewshot_gp.methods.data import Answer, FewShotData
+from fewshot_gp.runs.console import with_interval
 from fewshot_gp.runs.csv_log import read_training_logs
 
 _MISTAKES_SHOWN = 12
 _FINDINGS_SHOWN = 24
+_CLASSES_SHOWN = 20
 _THUMBNAIL = 160
 
 
@@ -30,6 +34,7 @@ class Findings:
         curves: As the callbacks of `evaluation` keep them.
         kernels: Each named term of the kernel among a few test images, [M, M].
         review: What to look at among the user's own images; None for a benchmark.
+        independent: The share of the tested images that are.
     """
 
     title: str
@@ -39,12 +44,15 @@ class Findings:
     policy: Policy
     notes: list[str]
     review: list[Finding] | None = None
+    independent: float = 1.0
 
 
 def draw(findings: Findings, data: FewShotData, logs: Path) -> dict[str, bytes]:
     """Every figure as a PNG, by name. None holds a user's image."""
     metrics, curves = findings.metrics, findings.curves
     figures = _of_the_test(metrics, curves) if data.has_test else {}
+    if curve := curves.get("learning"):
+        figures["learning"] = plots.learning_curve(curve, (metrics["accuracy_low"], metrics["accuracy_high"]))
     if series := read_training_logs(logs):
         figures["training"] = plots.training_curves(series)
     figures |= {stage: plots.histograms(curves, stage) for stage in data.outliers if f"{stage}/abstained" in metrics}
@@ -82,6 +90,7 @@ def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: 
         answer = data.answer(*map(int, row))
         if len(mistakes) < _MISTAKES_SHOWN and answer.image not in doubted:
             mistakes.setdefault(answer.name, (answer, confidence))
+    classes = recalls(findings.curves, findings.independent)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -95,6 +104,11 @@ def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: 
         duplicates=[found for found in findings.review or [] if found.kind != MISLABELLED],
         reviewed=bool(getattr(data, "held_out", ())),
         shown=_FINDINGS_SHOWN,
+        names=data.class_names(),
+        tested_classes=len(classes),
+        recalls=classes[:_CLASSES_SHOWN],
+        confusion={(label, predicted): count for label, predicted, count in findings.curves.get("confusion", [])},
+        with_interval=functools.partial(with_interval, findings.metrics),
     )
     write_text(path, page)
 

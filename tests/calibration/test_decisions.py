@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from scipy.stats import binom
@@ -72,7 +74,9 @@ def test_either_doubt_is_enough_but_near_certainty_is_never_one(rows):
     assert held_out.abstains(probabilities, torch.tensor([0.3, 0.3, 0.6]), 0.1).tolist() == [False, True, True]
 
 
-@pytest.mark.parametrize("keys", [{"coverage": 90}, {"coverage": 1}, {"abstain_rate": -1}, {"coverage": float("nan")}])
+@pytest.mark.parametrize(
+    "keys", [{"coverage": 90}, {"coverage": 1}, {"abstain_rate": -1}, {"coverage": float("nan")}, {"max_error": 5}]
+)
 def test_a_policy_takes_fractions(keys):
     with pytest.raises(FewShotError, match=next(iter(keys))):
         Policy(**keys)
@@ -82,3 +86,33 @@ def test_a_policy_takes_fractions(keys):
 def test_the_binomial_quantile_is_scipy_s(coverage):
     trials = [*range(1, 300), 5000, 240_000]
     assert [binomial_quantile(0.1, n, 1 - coverage) for n in trials] == binom.ppf(0.1, trials, 1 - coverage).tolist()
+
+
+@pytest.mark.parametrize(("rows", "boldness"), [(80, 1), (400, 1), (400, 1.2)])
+def test_an_error_target_is_kept_by_most_models_and_still_lets_them_answer(rows, boldness):
+    probabilities, labels = draw(5000, boldness)
+    wrong = probabilities.argmax(1) != labels
+    models = [HeldOut.of(*draw(rows, boldness)) for _ in range(100)]
+    answered = torch.stack([~model.abstains(probabilities, torch.zeros(5000), 0.1, 0.3) for model in models])
+    assert ((answered & wrong).sum(1) <= 0.3 * answered.sum(1)).double().mean() >= 0.8
+    assert answered.double().mean() > (0.1 if rows < 100 else 0.25)
+
+
+def test_a_stricter_error_target_never_answers_more():
+    held_out = HeldOut.of(*draw(300))
+    limits = [held_out.confidence_for(error) for error in (0.001, 0.1, 0.2, 0.3, 0.6)]
+    assert limits == sorted(limits, reverse=True)
+    assert limits[0] == torch.inf > limits[-1]
+
+
+def test_where_the_labels_cannot_vouch_for_an_error_it_says_how_many_more_would(caplog):
+    def all_right(rows):
+        return HeldOut.of(torch.tensor([[0.99, 0.01]] * rows), torch.zeros(rows).long())
+
+    all_right(6).warn_unless_it_can_keep(0.05)
+    more = int(re.search(r"abstains on every image. About (\d+) more", caplog.text)[1])
+    assert all_right(6 + more).confidence_for(0.05) < 1 < all_right(6 + more // 2).confidence_for(0.05)
+    HeldOut.of(*draw(300, 0.1)).warn_unless_it_can_keep(0.01)
+    assert "needs a better model" in caplog.text
+    HeldOut().warn_unless_it_can_keep(0.05)
+    assert "At least" in caplog.text

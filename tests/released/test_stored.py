@@ -9,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.functional import softplus
 from torch.testing import assert_close
 
 from fewshot_gp import GPEnsembleClassifier, ImageClassifier, grid, report
+from fewshot_gp.models.ensemble.tuner import EnsembleTuner
 from fewshot_gp.models.predictor import PREDICTORS
 from fewshot_gp.saved import SavedModel
 from tests.commands import metrics, snapshot, table
+from tests.fakes import clusters
 from tests.released import world
 
 MODELS = {
@@ -26,6 +30,17 @@ MODELS = {
 def logarithms(probabilities):
     """Most answers are nearly certain, and a change would show in the other classes alone."""
     return {name: math.log(max(p, 1e-300)) for name, p in probabilities.items()}
+
+
+def assert_repeats(folder, args, released):
+    """Its scores are the release's. Sets, abstaining and the default recipe's calibration are those of a run today."""
+    shutil.rmtree("cache")
+    world.train(args, "today")
+    found = metrics(folder)
+    assert found == pytest.approx(metrics("today"), abs=2e-3)
+    recalibrated = json.loads(Path(folder, "model/model.json").read_text())["predictor"] == "gp_ensemble"
+    for key in released.keys() & ({"accuracy"} if recalibrated else {"accuracy", "nll", "brier", "ece", "brier_raw"}):
+        assert found[key] == pytest.approx(released[key], abs=2e-3)
 
 
 def test_the_archive_has_a_model_of_every_kind_that_the_release_had():
@@ -72,8 +87,7 @@ def test_finished_runs_are_reported(stored):
 def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one_did(name, stored, capsys):
     world.train(world.STOPPED[name], f"stopped/{name}")
     assert f"Resuming from stopped/{name}/checkpoints/last.ckpt" in capsys.readouterr().err
-    for key in ("accuracy", "nll", "brier", "set_size"):
-        assert metrics(f"stopped/{name}")[key] == pytest.approx(stored["unbroken"][name][key], abs=2e-3)
+    assert_repeats(f"stopped/{name}", world.STOPPED[name], stored["unbroken"][name])
 
 
 @pytest.mark.parametrize("name", world.FINISHED)
@@ -81,7 +95,14 @@ def test_the_caches_serve_a_new_run_whole(name, stored):
     before = snapshot("cache")
     world.train(world.FINISHED[name], "again")
     assert snapshot("cache") == before
-    assert metrics("again") == pytest.approx(metrics(f"finished/{name}"), abs=2e-3)
+    assert_repeats("again", world.FINISHED[name], metrics(f"finished/{name}"))
+
+
+def test_a_checkpoint_of_the_default_recipe_keeps_its_settings():
+    tuner, t = EnsembleTuner(clusters([3, 3], prior=1)), torch.tensor([0.3, -1, 0.5, 0.2, 0.4, -0.6, 1, 0.2, -0.2])
+    hyper, link = tuner._decode(tuner.from_first_format(t))
+    meant = [6 * t[0].exp(), 0.1 * t[1].exp(), 0.5 + t[2], softplus(t[3], beta=20), 0.1 + 0.3 * t[6]]
+    assert_close([*hyper[:5], *link], [*meant, 5 * t[4].exp(), 0.05 * t[5].exp()])
 
 
 def test_a_plan_runs_its_other_task_and_is_reported(stored, capsys):

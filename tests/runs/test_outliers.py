@@ -110,5 +110,6 @@ def test_shuffled_test_labels_leave_the_model_unchanged(keys, train):
 def test_the_policy_is_stored_and_applied(train):
     np.savez("features.npz", **fakes.feature_arrays())
     train(*FEATURES, "--coverage", 0.5, "--abstain_rate", 0, "--output_dir", "run")
-    assert json.loads(Path("run/model/model.json").read_text())["policy"] == {"coverage": 0.5, "abstain_rate": 0}
+    policy = json.loads(Path("run/model/model.json").read_text())["policy"]
+    assert policy == {"coverage": 0.5, "abstain_rate": 0, "max_error": None}
     assert (metrics("run")["abstained"], metrics("run")["set_size"]) == (0, 1)

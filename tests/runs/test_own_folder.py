@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -49,7 +50,8 @@ def test_the_report_lists_a_wrong_label_and_a_copy(tested, train, clip_name):
 def test_with_nothing_to_test_on_a_model_is_saved_and_no_figure_is_claimed(count, keys, train, predict, clip_name):
     args = [*own_folder(clip_name, fakes.make_swatches("own", count)), *keys, "--report", "true", "--output_dir", "run"]
     assert "without being measured" in train(*args).out
-    assert (metrics("run"), "Accuracy" in Path("run/report.html").read_text()) == ({}, False)
+    assert metrics("run").keys() == {"accuracy_low", "accuracy_high", "independent_images"}
+    assert "Nothing could be tested" in Path("run/report.html").read_text()
     assert "already finished" in train(*args).out
     assert "red" in predict("run", "own/red/0.png").out.splitlines()[1].split()[1]
 
@@ -83,7 +85,7 @@ def test_a_saved_model_is_tested_on_a_folder_of_some_of_its_classes(train, clip_
     (test / "red").rename(test / "RED")
     train(*own_folder(clip_name, fakes.make_swatches("own")), "--data.test_path", test, "--output_dir", "a")
     train(*own_folder(clip_name, test), "--from_model", "a/model", "--output_dir", "b")
-    assert metrics("a") == metrics("b")
+    assert metrics("a") == metrics("b") | {"independent_images": ANY}
     assert "fitted on 20 of the test images" in train(*own_folder(clip_name, "own"), "--from_model", "a/model").out
 
 

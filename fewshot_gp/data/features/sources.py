@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fewshot_gp._util.download import ensure_present
 from fewshot_gp._util.seeding import balanced_subset
+from fewshot_gp.calibration.groups import numbered
 from fewshot_gp.data.context import DataContext
 from fewshot_gp.data.features import prompts
 from fewshot_gp.data.features.encoding import digest_files, encode_images
@@ -186,6 +187,12 @@ class ImageSource(FeatureSource):
         if (extra := stages.pop("synthetic", None)) is not None:
             extra = extra._replace(synthetic=torch.ones_like(extra.labels, dtype=torch.bool))
             stages["train"] = concatenate(stages["train"], extra)
+        if "train" in stages:
+            stages["train"] = stages["train"]._replace(groups=numbered([record.group for record in self.records]))
+        if own is not None and "test" in stages:
+            stages["test"] = stages["test"]._replace(
+                groups=numbered([own.record(x).group for x in self.images["test"]])
+            )
         for stage in data.outliers.keys() - splits.keys():
             like = Features(next(iter(stages.values())).features.encoded)
             rows = read_outlier_file(data.outliers[stage], self.encoder_names, self.classes, like)

@@ -71,11 +71,12 @@ class GivenImages(OwnImages):
     def __init__(self, source: LabelledImages, screen: Screen, earlier: Rows) -> None:
         super().__init__(str(source) if isinstance(source, str | os.PathLike) else "The labelled set", None, screen)
         self.earlier, self.earlier_classes = earlier, earlier.classes
-        (given, notes), classes = _read(source), Classes()
+        found_at, classes = _read(source), Classes()
+        given = found_at.stages["train"]
         for (name, paths), label in zip(given.items(), match_classes(list(given), earlier.classes), strict=True):
             known = name if label == UNKNOWN or name in earlier.classes else earlier.classes[label]
             classes.setdefault(known, []).extend(paths)
-        self._listing = Listing({"train": classes}, notes)
+        self._listing = found_at._replace(stages={"train": classes})
         groups = super().load(Path(), False)["train"].groups()
         found = [NewImage(path, name, self.record(path)) for name, paths in groups.items() for path in paths]
         had = {(x.pixels_sha256, earlier.classes[n]) for x, n in zip(earlier.images, earlier.labels, strict=True)}
@@ -92,15 +93,14 @@ class GivenImages(OwnImages):
         return {"train": train, "val": train.select([]), "test": train.select([])}
 
 
-def _read(source: LabelledImages) -> tuple[Classes, list[str]]:
-    """And warnings about what was left out."""
+def _read(source: LabelledImages) -> Listing:
     if isinstance(source, str | os.PathLike):
-        stages, notes = read_listing(Path(source).expanduser())
+        stages = (found := read_listing(Path(source).expanduser())).stages
         if "train" not in stages:
             raise FewShotError(f"{source} has no training images, only {listing(list(stages))}.")
         if len(stages) > 1:
             log.info(f"Only the training split of {source} is used.")
-        return stages["train"], notes
+        return found
     if not isinstance(source, Mapping):
         raise FewShotError('Give class folders, a CSV file, or a mapping such as {"cat": ["a.jpg", "b.jpg"]}.')
     classes = Classes()
@@ -109,4 +109,4 @@ def _read(source: LabelledImages) -> tuple[Classes, list[str]]:
         if not items or len(paths := [item for item in items if isinstance(item, Path)]) < len(items):
             raise FewShotError(f"Give the class {name} some images, as files or folders.")
         classes.setdefault(composed(str(name)), []).extend(paths)
-    return classes, []
+    return Listing({"train": classes}, [])

@@ -27,7 +27,7 @@ _OUTCOMES = {
     COPY: "Copies count once",
     LEAK: "Copies of training images are left out of the test and the validation",
     CONFLICT: "Some images are there twice, with two labels",
-    NEAR: "Some images look like near copies, which make the figures and the probabilities too good",
+    NEAR: "Some images look like near copies, which make a test on them too good",
 }
 
 
@@ -130,21 +130,26 @@ class OwnImages:
                 found.notes.append(f"data.test_path replaces the test images in {self.path}.")
             found.stages["test"] = tested.stages.get("test") or tested.merged()
             found.notes.extend(tested.notes)
+            found = found._replace(groups={**found.groups, **tested.groups})
         return found
 
     def content(self) -> str | None:
         """A digest of the files and their labels. None if they are not there, which loading then reports."""
         if not all(path is None or path.exists() for path in (self.path, self.test_path)):
             return None
+
+        def key(path: Path) -> str:
+            return (content_key(path) or b"").hex() + self._listing.groups.get(path, "")
+
         return value_digest(
             {
-                stage: {name: sorted((content_key(x) or b"").hex() for x in paths) for name, paths in classes.items()}
+                stage: {name: sorted(map(key, paths)) for name, paths in classes.items()}
                 for stage, classes in self._listing.stages.items()
             }
         )
 
     def record(self, path: Path) -> ImageRecord:
-        return ImageRecord(str(path), self.screened.hashes[path].digest)
+        return ImageRecord(str(path), self.screened.hashes[path].digest, self._listing.groups.get(path))
 
     def _stages(self) -> dict[str, Classes]:
         for note in self._listing.notes:
@@ -170,6 +175,12 @@ class OwnImages:
         if self.known_classes is None:
             require_two_classes(sorted({*(names := sorted(found["train"])), *self.earlier_classes}), self.path)
             self.screened.find_near_copies()
+        trained, tested = (
+            {self._listing.groups.get(x) for paths in found.get(stage, {}).values() for x in paths}
+            for stage in ("train", "test")
+        )
+        if shared := sorted(filter(None, trained & tested)):
+            log.warning(f"The groups {listing(shared)} have training and test images, so the figures are too good.")
         if "test" in found and not found["test"]:
             raise FewShotError(
                 "Every test image is unreadable, or a copy of a training image. Give other images, or no test set."

@@ -17,16 +17,18 @@ _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "imagename", "image"),
     "label": ("label", "classname", "class", "category"),
     "split": ("split",),
+    "group": ("group", "groupid"),
 }
 
 
 class Row(NamedTuple):
-    """`label` and `split` may be empty."""
+    """`label`, `split` and `group` may be empty."""
 
     line: int
     path: str
     label: str
     split: str
+    group: str = ""
 
 
 def read_label_rows(file: Path) -> list[Row]:
@@ -40,7 +42,7 @@ def read_label_rows(file: Path) -> list[Row]:
             line, first, cells = first, start + reader.line_num + 1, [cell.strip() for cell in raw]
             if not any(cells) or cells == header:
                 continue
-            path, label, split = (from_cell(cells[n]) if n is not None and n < len(cells) else "" for n in columns)
+            path, label, *rest = (from_cell(cells[n]) if n is not None and n < len(cells) else "" for n in columns)
             if any(cells[max(n for n, name in enumerate(header) if name) + 1 :]):
                 raise FewShotError(
                     f"Line {line} of {file} has more cells than the header. "
@@ -50,7 +52,7 @@ def read_label_rows(file: Path) -> list[Row]:
                 raise FewShotError(f"Line {line} of {file} has a line break in a name. Is a closing quote missing?")
             if not path:
                 raise FewShotError(f"Line {line} of {file} has no path. Fill it in, or delete the line.")
-            rows.append(Row(line, path, composed(label), split))
+            rows.append(Row(line, path, composed(label), *rest))
     except csv.Error as error:
         raise FewShotError(f"Line {first} of {file} is not valid CSV: {brief(error)}") from error
     return rows

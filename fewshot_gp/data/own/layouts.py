@@ -1,6 +1,7 @@
 """A user's labelled images: class folders or a CSV file, either of them split or not. No image is decoded here."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +20,11 @@ _STAGES = {
 
 
 class Listing(NamedTuple):
-    """Files by stage and class, and warnings about what was left out. Data that is not split is all `train`."""
+    """Files by stage and class, warnings about what was left out, and any groups. Data that is not split is `train`."""
 
     stages: dict[str, Classes]
     notes: list[str]
+    groups: Mapping[Path, str] = {}
 
     def merged(self) -> Classes:
         merged: Classes = defaultdict(list)
@@ -50,12 +52,13 @@ def read_listing(path: Path) -> Listing:
 
 
 def _read_table(file: Path) -> Listing:
-    rows, stages = label_table.read_label_rows(file), dict[str, Classes]()
+    rows, stages, groups = label_table.read_label_rows(file), dict[str, Classes](), dict[Path, str]()
     for row in (row for row in rows if row.label):
         if (stage := _STAGES.get(row.split.casefold() or "train")) is None:
             raise FewShotError(f"Line {row.line} of {file} has the split '{row.split}'. Write train, val or test.")
-        stages.setdefault(stage, {}).setdefault(row.label, []).append(label_table.locate(file.parent, row.path))
-    found = Listing(stages, [])
+        stages.setdefault(stage, {}).setdefault(row.label, []).append(path := label_table.locate(file.parent, row.path))
+        groups |= {path: row.group} if row.group else {}
+    found = Listing(stages, [], groups)
     if not stages:
         raise FewShotError(f"{file} has no labelled image under its header.")
     if not any(path.exists() for paths in found.merged().values() for path in paths):

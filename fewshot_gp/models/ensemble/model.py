@@ -108,7 +108,7 @@ class Geometry:
         self.rows = self.whiten(train.features)
         self.prototypes = [unit(class_means(z, train.labels, train.classes)) for z in self.rows]
         self.hubness = [_hubness(prototypes) for prototypes in self.prototypes]
-        self.rarity = _centred(train.counts().to(self.rows[0].dtype).rsqrt())
+        self.rarity = _centred(train.independent_counts().to(self.rows[0].dtype).rsqrt())
         self.targets = train.one_hot() - 1 / train.classes
         self.prior_norm = prior_norm(train.features.prior)
 

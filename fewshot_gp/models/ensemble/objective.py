@@ -1,10 +1,9 @@
-"""The held-out cross-entropy that tunes the ensemble and calibrates it, in one."""
+"""The held-out cross-entropy that tunes the ensemble."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from fewshot_gp.calibration.folds import Fold
 from fewshot_gp.calibration.links import log_softplus_link
@@ -25,18 +24,19 @@ class Link(NamedTuple):
 
 
 def decode(t: Tensor, weights: Tensor, other: OtherKernel | None = None) -> tuple[Hyperparameters, Link]:
-    """The settings at the point `t`, [7 + E + those of `other`]. The origin, with `weights` [E], is a sound default."""
+    """The settings at the point `t`, [7 + E + those of `other`]. `weights` [E] are those at the origin."""
     t = t.clamp(-_LIMIT, _LIMIT)
     hyper = Hyperparameters(
         inverse_temperature=6 * t[0].clamp_max(3).exp(),
         noise=0.1 * t[1].exp(),
-        prototype_scale=0.5 + t[2],
-        prior_scale=softplus(t[3], beta=20),  # A clamp would have no gradient at the origin.
+        prototype_scale=0.5 * t[2].exp(),
+        prior_scale=0.1 * t[3].exp(),
         rarity_scale=0.1 + 0.3 * t[6],
         weights=torch.softmax(weights.log() + 2 * t[SCALARS:][: len(weights)], 0),
         other=other and other.moved(t[SCALARS + len(weights) :]),
     )
-    return hyper, Link(power=5 * t[4].exp(), width=0.05 * t[5].exp())
+    width = 0.05 * t[5].exp()
+    return hyper, Link(power=50 * t[4].exp() * (width + 0.05), width=width)
 
 
 class HeldOutLoss:
@@ -56,10 +56,14 @@ class HeldOutLoss:
         self.held_out_mean = geometry.mean_terms(whitened, held_out.features.prior)
         self.kept_cosines, self.cross_cosines = cosines(geometry.rows, geometry.rows), cosines(whitened, geometry.rows)
 
-    def __call__(self, hyper: Hyperparameters, link: Link) -> Tensor:
+    def scores(self, hyper: Hyperparameters) -> Tensor:
+        """The held-out rows' posterior means, [M, C]."""
         matrix = kernel_of_cosines(self.kept_cosines, hyper, with_noise=True)
         weights = solve(matrix, self.targets - self.kept_mean(hyper))
-        scores = self.held_out_mean(hyper) + kernel_of_cosines(self.cross_cosines, hyper, with_noise=False) @ weights
+        return self.held_out_mean(hyper) + kernel_of_cosines(self.cross_cosines, hyper, with_noise=False) @ weights
+
+    def __call__(self, hyper: Hyperparameters, link: Link) -> Tensor:
+        scores = self.scores(hyper)
         log_probabilities = log_softplus_link(scores, link.power, link.width)
         return -(self.weights * log_probabilities.gather(1, self.labels[:, None])[:, 0]).sum()
 

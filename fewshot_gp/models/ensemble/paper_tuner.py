@@ -5,16 +5,16 @@ import logging
 import math
 
 import torch
+from torch import Tensor
 from torch.optim import Adam, Optimizer
 
 from fewshot_gp._util.seeding import generator
 from fewshot_gp.calibration.decisions import HeldOut, Sample
-from fewshot_gp.calibration.folds import can_hold_out, rank_in_class
+from fewshot_gp.calibration.folds import can_hold_out, rank_of_group
 from fewshot_gp.calibration.links import fit_softplus_link
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.gp.kernels import RadialKernel, unit
 from fewshot_gp.models.ensemble.evidence import negative_log_likelihood, of_any_kernel
-from fewshot_gp.models.ensemble.one_shot import wrong_class_gap
 from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective, PaperPredictor, PaperPrior
 from fewshot_gp.models.predictor import Tuner
 from fewshot_gp.records import Examples, concatenate
@@ -80,10 +80,10 @@ class PaperTuner(Tuner):
         train = self.train_set
         model = PaperPredictor(train, copy.deepcopy(self.gp).to(train.labels.device), link={})
         if self.validation is not None:
-            features, labels = self.validation.features, self.validation.labels
+            features, labels, weights = self.validation.features, self.validation.labels, None
             scores, variance = model.mean(features), model.variance(features)
         else:
-            scores, variance = model.posterior.leave_one_out(train.one_hot(), model.gp.noise)
+            scores, variance = model.posterior.leave_one_out(train.one_hot(), model.gp.noise, train.groups)
             labels, usable = train.labels, can_hold_out(train)
             if not usable.any():
                 log.warning(
@@ -93,10 +93,18 @@ class PaperTuner(Tuner):
                 model.link = {"temperature": wrong_class_gap(scores, labels)}
                 model.held_out = HeldOut(variance=Sample.of(variance))
                 return model
-            scores, variance, labels = scores[usable], variance[usable], labels[usable]
+            scores, variance, labels, weights = (x[usable] for x in (scores, variance, labels, train.shares()))
         model.link = fit_softplus_link(scores - 1 / train.classes, labels)
-        model.held_out = HeldOut.of(model.calibrate(scores), labels, variance)
+        model.held_out = HeldOut.of(model.calibrate(scores), labels, variance, weights)
         return model
+
+
+def wrong_class_gap(scores: Tensor, labels: Tensor) -> float:
+    """The mean gap between the two best wrong classes of held-out scores [M, C]; with two classes, a typical one."""
+    if scores.shape[1] == 2:
+        return 0.04
+    best = scores.scatter(1, labels[:, None], -torch.inf).topk(2).values
+    return max(float((best[:, 0] - best[:, 1]).mean()), 1e-3)
 
 
 def _checked_mean(mean: Mean | None, train: Examples) -> Mean:
@@ -120,8 +128,8 @@ def _arrange(train: Examples, validation: Examples | None, objective: Objective 
     if validation is not None:
         return concatenate(train, validation), len(train.labels)
     real = train.real()
-    counts = torch.bincount(train.labels[real], minlength=train.classes)
-    predicted = real & (2 * rank_in_class(train.labels) >= counts[train.labels])
+    predicted = real & (2 * rank_of_group(train) >= train.select(real).independent_counts()[train.labels])
+    predicted &= ~torch.isin(groups := train.group_numbers(), groups[~predicted])
     if predicted.any():
         return train.select(predicted.int().argsort(stable=True)), int((~predicted).sum())
     if objective == "predictive":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewshot_gp._util.discovery import find
-from fewshot_gp.calibration.links import log_softmax_link, log_softplus_link
+from fewshot_gp.calibration.links import averaged, log_softmax_link, log_softplus_link
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
 from fewshot_gp.gp.exact import ExactPosterior, condition
 from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, OtherKernel, kernel
@@ -28,6 +28,7 @@ class ExactGPPredictor(FeaturePredictor):
     Attributes:
         train: The training rows.
         link: The calibration: `power` and `width` of the softplus link, or the `temperature` of a softmax.
+            With a `spread`, it is `averaged` over its power.
         prior_variance: `k(x, x)`.
         offset: What was subtracted from the one-hot labels to give the targets.
     """
@@ -106,8 +107,9 @@ class ExactGPPredictor(FeaturePredictor):
 
     def calibrate(self, mean: Tensor) -> Tensor:
         """Posterior means [M, C] to float64 probabilities."""
-        link = log_softmax_link if "temperature" in self.link else log_softplus_link
-        return link(mean.double() + self.offset - 1 / self.train.classes, **self.link).exp()
+        link, keys = log_softmax_link if "temperature" in self.link else log_softplus_link, dict(self.link)
+        spread, logs = keys.pop("spread", 0), link(mean.double() + self.offset - 1 / self.train.classes, **keys)
+        return averaged(logs, spread) if spread else logs.exp()
 
     def _like_training(self, features: Features) -> Features:
         like = self.train.features.encoded[0]
@@ -128,7 +130,8 @@ class ExactGPPredictor(FeaturePredictor):
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         features = self.train.features
         tensors = {f"features.{i}": x for i, x in enumerate(features.encoded)} | {"labels": self.train.labels}
-        tensors |= {k: x for k, x in (("prior", features.prior), ("synthetic", self.train.synthetic)) if x is not None}
+        optional = {"prior": features.prior, "synthetic": self.train.synthetic, "groups": self.train.groups}
+        tensors |= {key: x for key, x in optional.items() if x is not None}
         return {"classes": self.train.classes, "link": self.link}, tensors
 
     @staticmethod
@@ -136,7 +139,9 @@ class ExactGPPredictor(FeaturePredictor):
         encoders = sum(key.startswith("features.") for key in tensors)
         encoded = tuple(tensors[f"features.{i}"] for i in range(encoders))
         features = Features(encoded, tensors.get("prior"))
-        return Examples(features, tensors["labels"], settings["classes"], tensors.get("synthetic"))
+        return Examples(
+            features, tensors["labels"], settings["classes"], tensors.get("synthetic"), tensors.get("groups")
+        )
 
 
 class GPEnsemblePredictor(ExactGPPredictor):

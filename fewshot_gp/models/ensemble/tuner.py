@@ -4,15 +4,16 @@ import logging
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 from torch.optim import LBFGS, Optimizer
 
-from fewshot_gp.calibration.decisions import HeldOut, Sample
-from fewshot_gp.calibration.folds import make_folds
+from fewshot_gp.calibration.folds import can_hold_out, make_folds
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
+from fewshot_gp.models.ensemble.calibration import Evidence, as_if_left_out, calibrate, logits, power_at, without_labels
 from fewshot_gp.models.ensemble.model import Hyperparameters, OtherKernel, structure_weights
 from fewshot_gp.models.ensemble.objective import SCALARS, HeldOutLoss, Link, decode
-from fewshot_gp.models.ensemble.one_shot import one_shot_rule, unseen_variances
 from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
+from fewshot_gp.models.ensemble.priors import point_prior, summarise
 from fewshot_gp.models.predictor import Tuner
 from fewshot_gp.records import Examples
 
@@ -21,13 +22,18 @@ log = logging.getLogger(__name__)
 # In nats a held-out row.
 _TOLERANCE = 2e-5
 # Large enough for tuning to bring back an encoder that looks like noise, but is not.
-_SMALLEST_START_WEIGHT = 0.05
+_SMALLEST_START_WEIGHT, _SMALLEST_WEIGHT = 0.05, 1e-3
 # A threshold lies in a tail, and so needs more held-out rows than tuning does.
 _THRESHOLD_ROWS = 1200
+# Beyond this many, no one row moves the point.
+_FEW_ROWS = 300
 
 
 class EnsembleTuner(Tuner):
-    """L-BFGS on the folds' summed, class-balanced cross-entropy plus `½‖t‖²`. A step is one iteration."""
+    """L-BFGS on the folds' summed, class-balanced cross-entropy plus `½‖u‖²`. A step is one iteration.
+
+    The point `u` is measured from the mean of the `priors`, in their standard deviations.
+    """
 
     remembered = ("_small_steps",)
 
@@ -39,13 +45,24 @@ class EnsembleTuner(Tuner):
         self.kernel, self.base = kernel, None if kernel == "rbf" else BASE_KERNELS[kernel]().to(encoded[0])
         own = 0 if self.base is None else sum(x.numel() for x in self.base.parameters())
         self.point = nn.Parameter(encoded[0].new_zeros(SCALARS + len(encoded) + own))
-        self.weights = structure_weights(train.features, _SMALLEST_START_WEIGHT)
-        self.losses = [HeldOutLoss(train, fold) for fold in make_folds(train)]
+        self.summary = summarise(train)
+        self.centre, self.spread = point_prior(self.summary, len(encoded), own, encoded[0])
+        # Folds in which one class alone is ever the answer would teach that it always is.
+        tunes = len(train.labels[can_hold_out(train)].unique()) > 1
+        self.losses = [HeldOutLoss(train, fold) for fold in make_folds(train) if tunes]
+        self.weights = structure_weights(train.features, _SMALLEST_START_WEIGHT if self.losses else _SMALLEST_WEIGHT)
         self.evidence = max(1.0, sum(float(loss.weights.sum()) for loss in self.losses))
         self.tunes = bool(self.losses)
         self.steps = steps if self.tunes else 1
         self._evaluated: dict[tuple[float, ...], tuple[Tensor, Tensor]] = {}
         self._small_steps = 0
+
+    def from_first_format(self, t: Tensor) -> Tensor:
+        """The point for the settings that `t` meant in a checkpoint of version 1."""
+        t, power = t.to(self.centre).clone(), 5 * t[4].exp() / (50 * (0.05 * t[5].exp() + 0.05))
+        t[2:4] = torch.stack([1 + 2 * t[2], 10 * softplus(t[3], beta=20)]).clamp_min(0.1).log()
+        t[4] = power.log()
+        return (t - self.centre) / self.spread
 
     def make_optimizer(self) -> Optimizer:
         return LBFGS([self.point], max_iter=1, max_eval=8, line_search_fn="strong_wolfe")
@@ -59,9 +76,8 @@ class EnsembleTuner(Tuner):
         return {"loss": after} if self.tunes else {}
 
     def _decode(self, point: Tensor) -> tuple[Hyperparameters, Link]:
-        if self.base is None:
-            return decode(point, self.weights)
-        return decode(point, self.weights, OtherKernel(self.kernel, self.base.to(point), self.base.state_dict()))
+        other = None if self.base is None else OtherKernel(self.kernel, self.base.to(point), self.base.state_dict())
+        return decode(self.centre + self.spread * point, self.weights, other)
 
     def _evaluate(self) -> float:
         """The objective a held-out row, with its gradient left in `point.grad`."""
@@ -79,41 +95,37 @@ class EnsembleTuner(Tuner):
         self.point.grad = gradient.clone()
         return float(value)
 
-    def predictor(self) -> GPEnsemblePredictor:
-        hyper, link = self._decode(self.point.detach().to(self.train_set.labels.device))
+    @torch.no_grad()
+    def evidence_at_the_point(self) -> Evidence:
+        point = self.point.detach().to(self.centre.device)
+        hyper, link = self._decode(point)
         if not self.tunes:
-            return self._at_one_shot(hyper)
-        held_out = self._held_out(hyper, link)
-        self.losses = []  # Their cosines are larger than the final kernel.
-        power = float(link.power) * confidence_gain(self.train_set)
-        model = GPEnsemblePredictor(self.train_set, hyper, {"power": power, "width": float(link.width)})
+            summary, variances = without_labels(self.train_set, hyper)
+            return Evidence(hyper, float(link.width), self.summary | summary, variances)
+        losses, self.losses = self.losses, []  # Their cosines are larger than the final kernel.
+        parts, rows = [], sum(len(loss.labels) for loss in losses)
+        for fold in make_folds(self.train_set, _THRESHOLD_ROWS):
+            same = (loss for loss in losses if all(map(torch.equal, loss.fold[:2], fold[:2])))
+            loss = next(same, None) or HeldOutLoss(self.train_set, fold)
+            z, variances = loss.predict(hyper, link._replace(power=power_at(0, link.width)))
+            parts.append((variances, z.clamp_min(1e-300).log(), loss.labels, fold.weights.double()))
+        variances, z, labels, weights = map(torch.cat, zip(*parts, strict=True))
+
+        def at(point: Tensor) -> Tensor:
+            hyper, link = self._decode(point)
+            return logits(torch.cat([loss.scores(hyper) for loss in losses]), link.width)
+
+        if self.evidence <= _FEW_ROWS and rows == len(labels):
+            z = as_if_left_out(at, point, float(link.power / power_at(0, link.width)), labels, weights)
+        return Evidence(hyper, float(link.width), self.summary, variances, (z, labels, weights))
+
+    def predictor(self) -> GPEnsemblePredictor:
+        if not self.tunes:
+            log.warning(
+                "At most one class has two independent images, so none is held out. Probabilities are calibrated by "
+                "the one-shot rule, from what other tasks have shown, and are less reliable than with two or more."
+            )
+        link, held_out = calibrate(evidence := self.evidence_at_the_point())
+        model = GPEnsemblePredictor(self.train_set, evidence.hyper, link)
         model.held_out = held_out
         return model
-
-    def _held_out(self, hyper: Hyperparameters, link: Link) -> HeldOut:
-        parts = []
-        for fold in make_folds(self.train_set, _THRESHOLD_ROWS):
-            same = (loss for loss in self.losses if all(map(torch.equal, loss.fold[:2], fold[:2])))
-            loss = next(same, None) or HeldOutLoss(self.train_set, fold)
-            probabilities, variances = loss.predict(hyper, link)
-            parts.append((probabilities, loss.labels, variances, fold.weights))
-        return HeldOut.of(*map(torch.cat, zip(*parts, strict=True)))
-
-    def _at_one_shot(self, start: Hyperparameters) -> GPEnsemblePredictor:
-        log.warning(
-            "With one image a class, none can be held out. Probabilities are calibrated by the one-shot rule, "
-            "from the scores of held-out classes, and are less reliable than with two or more."
-        )
-        model = GPEnsemblePredictor(self.train_set, *one_shot_rule(self.train_set, start))
-        if (variances := unseen_variances(self.train_set, model.hyper)) is not None:
-            model.held_out = HeldOut(variance=Sample.of(variances))
-        return model
-
-
-def confidence_gain(train: Examples) -> float:
-    """How much sharper the final link should be than the folds' own.
-
-    A fold sees one example of a class that has two, and is markedly less accurate than the final fit. Over eight
-    data sets a factor of 1.25 made up for that. From three examples on, none was needed.
-    """
-    return 1 + 0.25 * float((train.counts() == 2).double().mean())

@@ -9,6 +9,7 @@ from fewshot_gp.errors import FewShotError
 from fewshot_gp.gp.kernels import RADIAL_KERNELS
 from fewshot_gp.models.ensemble.evidence import negative_log_likelihood, of_any_kernel
 from fewshot_gp.models.ensemble.paper import PaperPrior
+from fewshot_gp.models.ensemble.priors import COEFFICIENTS
 from fewshot_gp.models.ensemble.recipes import Recipe
 from fewshot_gp.plugins import BaseKernel, register_kernel
 from tests.fakes import clusters
@@ -44,7 +45,8 @@ def _kernels(tables):
 
 
 @pytest.mark.parametrize("shots", [1, 2, 5])
-def test_the_rbf_from_outside_is_the_default(shots):
+def test_the_rbf_from_outside_is_the_default(shots, monkeypatch):
+    monkeypatch.setitem(COEFFICIENTS, "inverse_temperature", {})  # Only the default's own starts where tasks taught.
     train, test = (clusters([n] * 4, spread=2.5, prior=1, seed=n, dtype=torch.float64) for n in (shots, 9))
     own, usual = (Recipe(kernel=name).tuner(train, None, 0).fit() for name in ("own_rbf", None))
     assert_close(own.predict(test.features), usual.predict(test.features), rtol=1e-5, atol=1e-6)

@@ -1,0 +1,191 @@
+"""Fits the default recipe's priors to many small tasks, and writes `fewshot_gp/models/ensemble/priors.json`.
+
+    python benchmarks/learn_priors.py FILE.npz... [--tasks 150]
+
+The first stage finds the hyper-parameters that are best without any tuning. The second then fits each task, and learns
+how sure to be and how accurate the model is. Both are scored on the tasks' test rows, so these files are spent: report
+on others.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tasks import pooled, varied
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from fewshot_gp.calibration.folds import Fold
+from fewshot_gp.models.ensemble import priors
+from fewshot_gp.models.ensemble.calibration import (
+    GRID,
+    accuracy_posterior,
+    held_out_errors,
+    log_likelihoods,
+    logits,
+    scale_posterior,
+)
+from fewshot_gp.models.ensemble.model import structure_weights
+from fewshot_gp.models.ensemble.objective import HeldOutLoss, decode
+from fewshot_gp.models.ensemble.tuner import EnsembleTuner
+from fewshot_gp.records import Examples, concatenate
+
+FILE = Path(priors.__file__).with_suffix(".json")
+SHAPE, OF_THE_PRIOR = ("one", "shots", "classes"), ("trust", "error")
+FIRST_STAGE = {
+    "inverse_temperature": (*SHAPE, "uneven"),
+    "noise": SHAPE + OF_THE_PRIOR,
+    "prototype_scale": (*SHAPE, *OF_THE_PRIOR, "uneven"),
+    "prior_scale": SHAPE + OF_THE_PRIOR,
+    "power": SHAPE,
+    "width": SHAPE,
+    "rarity_scale": ("one",),
+}
+TASK = ("one", "classes", "prior", "trust", "useless", "uneven")
+SECOND_STAGE = {
+    **{"scale": (*TASK, "few"), "scale_spread": ("one",), "tempering": ("one", "few")},
+    **{"accuracy": (*TASK, "few")},
+    **{"fewer_errors": ("one", "few"), "mismatch": ("few", "uneven", "classes")},
+}
+AT_ONE_SHOT = dict.fromkeys(SECOND_STAGE, ()) | {
+    **{"scale": (*TASK, "spread"), "scale_spread": ("one", "classes")},
+    **{"accuracy": (*TASK, "spread")},
+}
+TESTED = 200
+SCALES = torch.linspace(1, 6.5, 23).exp().double()
+
+
+def balanced(test: Examples) -> Tensor:
+    return 1 / test.counts()[test.labels].double() / test.classes
+
+
+def on_the_test(train: Examples, test: Examples) -> HeldOutLoss:
+    tested = torch.arange(len(train.labels) + len(test.labels)) >= len(train.labels)
+    return HeldOutLoss(concatenate(train, test), Fold(tested, ~tested, balanced(test)))
+
+
+def score(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """The Brier score and a third of the cross-entropy: the first alone would let the tails go."""
+    own = log_probabilities[..., range(len(labels)), labels]
+    return (log_probabilities.exp().square().sum(-1) - 2 * own.exp() + 1 - own / 3) @ weights
+
+
+def first_stage(pools: list[Examples], count: int, epochs: int = 8) -> dict[str, dict[str, float]]:
+    """Each task gets its best scale, since the second stage sets that. Only `power` is fitted to those."""
+    random = np.random.default_rng(0)
+    drawn = [varied(pool, random) for pool in pools for _ in range(count)]
+    tasks = [(on_the_test(*x), priors.summarise(x[0]), structure_weights(x[0].features, 0.05)) for x in drawn]
+    found = {name: torch.zeros(len(keys), requires_grad=True) for name, keys in FIRST_STAGE.items()}
+    found["prior_scale"].detach()[FIRST_STAGE["prior_scale"].index("trust")] = 1
+    optimizer = torch.optim.Adam(found.values())
+    for epoch in range(epochs):
+        optimizer.param_groups[0]["lr"] = 0.08 * (1 - epoch / epochs)
+        for step, number in enumerate(random.permutation(len(tasks)), 1):
+            tested, summary, weights = tasks[number]
+            point = [found[name] @ torch.tensor([summary[key] for key in keys]) for name, keys in FIRST_STAGE.items()]
+            hyper, link = decode(torch.cat([torch.stack(point), 0 * weights]), weights)
+            z = logits(tested.scores(hyper), link.width)
+            with torch.no_grad():
+                scale = SCALES[
+                    score((SCALES[:, None, None] * z).log_softmax(-1), tested.labels, tested.weights).argmin()
+                ]
+            loss = score((scale * z).log_softmax(-1), tested.labels, tested.weights)
+            loss = loss + 0.01 * (point[priors.TUNED.index("power")] - (scale / 50).log()).abs()
+            (loss + 5e-4 * sum(x.square().sum() for x in found.values())).backward()
+            if step % 16 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    return {name: dict(zip(FIRST_STAGE[name], x.tolist(), strict=True)) for name, x in found.items()}
+
+
+class Fitted(NamedTuple):
+    """One task after tuning. On its test rows and at each `a` of the grid: `own` [G, M] and `confidence` [G]."""
+
+    source: int
+    summary: dict[str, float]
+    likelihoods: Tensor
+    errors: Tensor
+    own: Tensor
+    weights: Tensor
+    confidence: Tensor
+    accuracy: Tensor
+
+
+def fit(source: int, train: Examples, test: Examples) -> Fitted:
+    tuner = EnsembleTuner(train)
+    tuner.take_steps()
+    evidence, test = tuner.evidence_at_the_point(), test.select(slice(TESTED))
+    with torch.no_grad():
+        z = logits(on_the_test(train, test).scores(evidence.hyper), evidence.width)
+    p, weights = (GRID.exp()[:, None, None] * z).softmax(-1), balanced(test) / balanced(test).sum()
+    own, padded = (pad(x, (0, TESTED - len(z))).float() for x in (p[:, range(len(z)), test.labels], weights))
+    found = p.amax(-1) @ weights, weights @ (z.argmax(1) == test.labels).double()
+    return Fitted(source, evidence.summary, log_likelihoods(evidence), held_out_errors(evidence), own, padded, *found)
+
+
+def fit_many(source: int, pool: Examples, count: int) -> list[Fitted]:
+    random = np.random.default_rng([1, source])
+    return [fit(source, *varied(pool, random)) for _ in range(count)]
+
+
+def second_stage(tasks: list[Fitted], keys: dict[str, tuple[str, ...]]) -> dict[str, dict[str, float]]:
+    """On the log-likelihood of the test rows and of the number that is right, and on each file's confidence gap."""
+    sources, summaries, *rest = zip(*tasks, strict=True)
+    likelihoods, errors, own, weights, confidence, accuracy = map(torch.stack, rest)
+    inputs = {
+        name: torch.tensor([[x[key] for key in wanted] for x in summaries]).double() for name, wanted in keys.items()
+    }
+    found = {name: torch.zeros(len(wanted), dtype=torch.float64, requires_grad=True) for name, wanted in keys.items()}
+    members = one_hot(torch.tensor(sources).unique(return_inverse=True)[1]).double()
+    tested = 1 / weights.square().sum(1).double()
+    optimizer = torch.optim.LBFGS(found.values(), max_iter=120, line_search_fn="strong_wolfe")
+
+    def linear(name: str) -> Tensor:
+        return inputs[name] @ found[name]
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        mean, spread = scale_posterior(linear, likelihoods)
+        shares = (-((GRID - mean[:, None]) / spread[:, None]).square() / 2).softmax(1)
+        entropy = -((shares.float()[:, None] @ own)[:, 0].clamp_min(1e-9).log() * weights).sum(1).mean()
+        gaps = (shares * confidence).sum(1) - accuracy
+        by_file = gaps @ members / members.sum(0) + 0.015  # Too sure is worse than as much too timid.
+        right, wrong = accuracy_posterior(linear, errors)
+        counts = log_beta(right + tested * accuracy, wrong + tested * (1 - accuracy)) - log_beta(right, wrong)
+        total = entropy + 4 * gaps.square().mean() + (by_file / 0.05).pow(4).mean() / 20 - counts.mean()
+        (total := total + 2e-4 * sum(x.square().sum() for x in found.values())).backward()
+        return total
+
+    optimizer.step(loss)
+    return {name: dict(zip(keys[name], x.tolist(), strict=True)) for name, x in found.items()}
+
+
+def log_beta(first: Tensor, second: Tensor) -> Tensor:
+    return first.lgamma() + second.lgamma() - (first + second).lgamma()
+
+
+def write(found: dict[str, dict[str, float]]) -> None:
+    priors.COEFFICIENTS.update({name: {key: round(x, 3) for key, x in own.items()} for name, own in found.items()})
+    lines = (f"  {json.dumps(name)}: {json.dumps(own)}" for name, own in priors.COEFFICIENTS.items())
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--tasks", type=int, default=150, help="From each file.")
+    args = parser.parse_args()
+    pools = [pooled(file) for file in args.files]
+    write(first_stage(pools, args.tasks // 2))
+    tasks = [task for source, pool in enumerate(pools) for task in fit_many(source, pool, args.tasks)]
+    write(second_stage([task for task in tasks if "spread" not in task.summary], SECOND_STAGE))
+    found = second_stage([task for task in tasks if "spread" in task.summary], AT_ONE_SHOT)
+    write({f"{name}_at_one_shot": own for name, own in found.items()})
+    print(FILE.read_text())
+
+
+if __name__ == "__main__":
+    main()

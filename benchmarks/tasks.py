@@ -1,0 +1,60 @@
+"""Small tasks, drawn from feature files."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewshot_gp.data.features.file import read_feature_file
+from fewshot_gp.records import Examples, Features
+
+
+def read(file: Path, stages: tuple[str, ...] = ("train", "test")) -> list[Examples]:
+    found = read_feature_file(file, None)[0]
+    return [found[stage].to(torch.device("cpu"), torch.float32) for stage in stages]
+
+
+def draw(
+    pool: Examples, test: Examples | None, shots: list[int], random: np.random.Generator, most_tested: int = 1000
+) -> tuple[Examples, Examples]:
+    """`shots` rows of random classes of `pool`, and those classes' rows of `test` or, without it, their others."""
+    enough = (pool.counts() >= max(shots) + 4 * (test is None)).nonzero()[:, 0].numpy()
+    classes = torch.tensor(np.sort(random.choice(enough, len(shots), replace=False)))
+    members = [random.permutation((pool.labels == label).nonzero()[:, 0].numpy()) for label in classes]
+    known = np.concatenate([rows[:count] for rows, count in zip(members, shots, strict=True)])
+    if test is None:
+        test, new = pool, np.concatenate([rows[count:] for rows, count in zip(members, shots, strict=True)])
+    else:
+        new = torch.isin(test.labels, classes).nonzero()[:, 0].numpy()
+
+    def among(rows: Examples) -> Examples:
+        prior = None if rows.features.prior is None else rows.features.prior[:, classes]
+        return Examples(Features(rows.features.encoded, prior), torch.searchsorted(classes, rows.labels), len(shots))
+
+    return among(pool.select(torch.tensor(known))), among(
+        test.select(torch.tensor(random.permutation(new)[:most_tested]))
+    )
+
+
+def varied(pool: Examples, random: np.random.Generator, shots: int | None = None) -> tuple[Examples, Examples]:
+    """A task of a random shape, on some of the encoders, with the file's prior, a worse one, or none."""
+    most = int(pool.counts().float().quantile(0.5)) - 4
+    shots = min(shots or int(random.choice([1, 1, 1, 2, 2, 3, 4, 8, 16])), most)
+    ways = int(random.choice([2, 3, 5, 5, 5, 10, 10, 20, 30] + [100] * (shots <= 2)))
+    ways = min(ways, int((pool.counts() >= shots + 4).sum()), max(5, 160 // shots))
+    encoded, prior = pool.features
+    if len(encoded) > 1 and random.random() < 0.4:
+        encoded = (encoded[random.integers(len(encoded))],)
+    if prior is not None and (chance := random.random()) < 0.45:
+        noise = torch.tensor(random.normal(0, random.uniform(1, 4) * float(prior.std(1).mean()), prior.shape)).float()
+        prior = None if chance < 0.25 else prior + noise
+    counts = [shots] * ways
+    if ways <= 20 and random.random() < 0.2:
+        counts = [min(int(x), most) for x in random.choice([1, 1, 2, 4, 12, 24], ways)]
+    counts = counts if (pool.counts() >= max(counts) + 4).sum() >= ways else [shots] * ways
+    return draw(pool._replace(features=Features(encoded, prior)), None, counts, random, max(200, 6 * ways))
+
+
+def pooled(file: Path) -> Examples:
+    """Its test rows or its training rows, whichever are more: some files' training rows are averages over crops."""
+    return max(read(file), key=lambda rows: len(rows.labels))

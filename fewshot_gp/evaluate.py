@@ -1,0 +1,42 @@
+"""`fewshot-gp evaluate MODEL LABELLED --out DIR`: a saved model's figures and page on new labelled images."""
+
+import json
+from pathlib import Path
+
+from fewshot_gp._util.files import read_json
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.runs.console import command, parser_of
+from fewshot_gp.runs.launch import launch
+
+
+def main(args: list[str] | None = None) -> None:
+    parser = parser_of("evaluate", "Any other arguments are those of train.", allow_abbrev=False)
+    parser.add_argument("model", type=Path, help="A run's folder, or the model/ in it.")
+    parser.add_argument("labelled", help="Class folders, a CSV file of path and label, or a feature file.")
+    parser.add_argument("--out", required=True, help="The folder for metrics.json and report.html.")
+    parser.add_argument("--encoders", nargs="+", metavar="NAME", help="Where the model's frozen encoders now lie.")
+    options, extra = parser.parse_known_args(args)
+    model = options.model.expanduser()
+    model = model / "model" if (model / "model/model.json").is_file() else model
+    with command():
+        if not (model / "model.json").is_file():
+            raise FewShotError(f"{model} is neither a saved model nor a run's folder.")
+        description = read_json(model / "model.json")
+        try:
+            names = options.encoders or [encoder["name"] for encoder in description["encoders"]]
+            episodic, policy = "backbone" in description["settings"], dict(description.get("policy", {}))
+        except (KeyError, TypeError) as error:
+            raise FewShotError(f"The model in {model} is damaged or incomplete: {error}") from error
+    config = "cdkt_folder" if episodic else "gp_features" if options.labelled.endswith(".npz") else "gp_folder"
+    keys = {"from_model": model, "data.path": options.labelled, "output_dir": options.out}
+    keys |= {key: value for key, value in policy.items() if value is not None}
+    if names and not episodic:
+        keys["data.encoders"] = json.dumps(names)
+    elif options.encoders:
+        keys["backbone"] = f"frozen:{names[0]}"
+    words = [f"--{key}={value}" for key, value in keys.items()] + [f"--plugins={entry}" for entry in options.plugins]
+    launch("train", [f"--config={config}.yaml", *words, *extra])
+
+
+if __name__ == "__main__":
+    main()

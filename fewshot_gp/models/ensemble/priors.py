@@ -1,0 +1,77 @@
+"""What many small tasks have taught about a new one, before any of its rows is held out.
+
+Each prior's mean is linear in a few summaries of the training set. `benchmarks/learn_priors.py` fits the coefficients,
+and writes them to `priors.json`.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from importlib.resources import files
+
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fewshot_gp.models.ensemble.model import normalised_prior, prior_norm
+from fewshot_gp.records import Examples
+
+COEFFICIENTS: dict[str, dict[str, float]] = json.loads(files(__package__).joinpath("priors.json").read_bytes())
+
+TUNED = ("inverse_temperature", "noise", "prototype_scale", "prior_scale", "power", "width", "rarity_scale")
+"""The first entries of the point that `objective.decode` reads."""
+
+# Their prior's standard deviations; then that of each encoder's weight, and of each parameter of another base kernel.
+SPREADS, WEIGHT_SPREAD, KERNEL_SPREAD = (0.5, 0.5, 0.5, 0.5, 1.0, 0.5, 0.7), 0.3, 0.5
+# The largest tasks that were learnt from. Beyond them the held-out rows are many, and decide.
+_MOST_SHOTS, _MOST_CLASSES = 16, 100
+
+
+def linear(name: str, summary: Mapping[str, float]) -> float:
+    return sum(coefficient * summary[key] for key, coefficient in COEFFICIENTS[name].items())
+
+
+def summarise(train: Examples) -> dict[str, float]:
+    """The summaries. `n` is the harmonic mean of the classes' numbers of independent rows.
+
+    | name | value |
+    |---|---|
+    | `shots`, `classes` | `log(n / 2)` and `log(C / 8)` |
+    | `few` | `1 / n` |
+    | `uneven` | the standard deviation of the logarithms of those numbers |
+    | `trust` | `log(s / √C + 0.01)`, for the best inverse temperature `s` of the normalised zero-shot scores |
+    | `useless`, `error` | their smoothed error rate `ε` over that of guessing, and `log 2ε` |
+
+    The zero-shot classifier has seen no training row, so all of them test it, even at one a class.
+    """
+    counts, classes = train.independent_counts().double(), train.classes
+    shots = 1 / float(counts.reciprocal().mean())
+    summary = {"one": 1.0, "few": 1 / shots, "uneven": float(counts.log().std(correction=0))}
+    summary |= {"shots": math.log(min(shots, _MOST_SHOTS) / 2), "classes": math.log(min(classes, _MOST_CLASSES) / 8)}
+    if (prior := normalised_prior(train.features.prior, prior_norm(train.features.prior))) is None:
+        return summary | dict.fromkeys(("prior", "trust", "error", "useless"), 0.0)
+    weights = train.shares().double() / counts[train.labels] * shots  # Each class counts as `n` rows.
+    errors = float(weights @ (prior.argmax(-1) != train.labels).double())
+    error = min(1, (errors + 1) / (shots * classes + 2) / (1 - 1 / classes))
+    trust = _inverse_temperature(prior.double(), train.labels, weights) / classes**0.5
+    return summary | {"prior": 1.0, "trust": math.log(trust + 0.01), "error": math.log(2 * error), "useless": error}
+
+
+def _inverse_temperature(prior: Tensor, labels: Tensor, weights: Tensor) -> float:
+    """The `s ≥ 0` that minimises the summed cross-entropy of `sP`, plus `s² / (50 C)`."""
+    classes = prior.shape[1]
+
+    def loss(scale: float) -> float:
+        return float(weights @ cross_entropy(scale * prior, labels, reduction="none")) + scale**2 / (50 * classes)
+
+    # Beyond this bound the penalty alone exceeds the loss at s = 0.
+    return float(minimize_scalar(loss, bounds=(0, (50 * classes * loss(0)) ** 0.5), method="bounded").x)
+
+
+def point_prior(
+    summary: Mapping[str, float], encoders: int, kernel_parameters: int, like: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of the independent Gaussians on the point, each [7 + E + those]."""
+    mean = [linear(name, summary) for name in TUNED] + [0.0] * (encoders + kernel_parameters)
+    spread = [*SPREADS, *[WEIGHT_SPREAD] * encoders, *[KERNEL_SPREAD] * kernel_parameters]
+    return like.new_tensor(mean), like.new_tensor(spread)
