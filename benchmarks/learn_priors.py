@@ -9,12 +9,13 @@ on others.
 
 import argparse
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from tasks import pooled, varied
+from tasks import cluttered, pooled, varied
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
@@ -27,6 +28,7 @@ from fewshot_gp.models.ensemble.calibration import (
     log_likelihoods,
     logits,
     scale_posterior,
+    with_errors,
 )
 from fewshot_gp.models.ensemble.model import structure_weights
 from fewshot_gp.models.ensemble.objective import HeldOutLoss, decode
@@ -44,18 +46,24 @@ FIRST_STAGE = {
     "width": SHAPE,
     "rarity_scale": ("one",),
 }
+FIRST_AT_ONE_SHOT = dict.fromkeys(FIRST_STAGE, ("one", "classes")) | {
+    "prior_scale": ("one", "classes", "many", "many*trust", "good", *OF_THE_PRIOR),
+    "width": ("one", "classes", "many", "many*trust", "good", *OF_THE_PRIOR),
+}
 TASK = ("one", "classes", "prior", "trust", "useless", "uneven")
+INTERACTIONS = ("good", "good*trust", "good*classes", "good*error", "good*spread", "many*spread", "many*peak")
 SECOND_STAGE = {
-    **{"scale": (*TASK, "few"), "scale_spread": ("one",), "tempering": ("one", "few")},
+    **{"scale": (*TASK, "few", "many"), "scale_spread": ("one", "missed"), "tempering": ("one", "few")},
     **{"accuracy": (*TASK, "few")},
-    **{"fewer_errors": ("one", "few"), "mismatch": ("few", "uneven", "classes")},
+    **{"fewer_errors": ("one", "shots"), "mismatch": ("few", "uneven", "classes", "missed")},
 }
 AT_ONE_SHOT = dict.fromkeys(SECOND_STAGE, ()) | {
-    **{"scale": (*TASK, "spread"), "scale_spread": ("one", "classes")},
+    **{"scale": (*TASK, "spread", "peak", "many", "error", *INTERACTIONS), "scale_spread": ("one",)},
     **{"accuracy": (*TASK, "spread")},
 }
 TESTED = 200
-SCALES = torch.linspace(1, 6.5, 23).exp().double()
+BELOW_THE_PRIOR = 10  # Labels that make a model worse than none would are the failure that users mind most.
+SCALES = torch.linspace(0, 6.5, 27).exp().double()
 
 
 def balanced(test: Examples) -> Tensor:
@@ -73,32 +81,56 @@ def score(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     return (log_probabilities.exp().square().sum(-1) - 2 * own.exp() + 1 - own / 3) @ weights
 
 
-def first_stage(pools: list[Examples], count: int, epochs: int = 8) -> dict[str, dict[str, float]]:
+def best_scale(z: Tensor, test: HeldOutLoss) -> Tensor:
+    with torch.no_grad():
+        return SCALES[score((SCALES[:, None, None] * z).log_softmax(-1), test.labels, test.weights).argmin()]
+
+
+def score_of_the_prior(test: HeldOutLoss) -> Tensor:
+    if (prior := test.held_out_mean.prior) is None:
+        return torch.tensor(torch.inf)
+    z = prior.double() / 10
+    return score((best_scale(z, test) * z).log_softmax(-1), test.labels, test.weights)
+
+
+def draw_many(
+    pool: Examples, count: int, random: np.random.Generator, shots: Sequence[int] = (1, 1, 1, 1, 2, 2, 2, 3, 4, 8, 16)
+) -> Iterator[tuple[bool, tuple[Examples, ...]]]:
+    """Each task, after whether it is cluttered. Benchmarks are easier than much of what users bring."""
+    for number in range(count):
+        task, hard = varied(pool, random, int(random.choice(shots))), number % 12 == 0
+        yield hard, cluttered(*task, random) if hard else task
+
+
+def first_stage(pools: list[Examples], count: int, one_shot: bool, epochs: int = 12) -> dict[str, dict[str, float]]:
     """Each task gets its best scale, since the second stage sets that. Only `power` is fitted to those."""
-    random = np.random.default_rng(0)
-    drawn = [varied(pool, random) for pool in pools for _ in range(count)]
+    random, wanted = np.random.default_rng(0), FIRST_AT_ONE_SHOT if one_shot else FIRST_STAGE
+    shots = [1] if one_shot else [2, 2, 3, 4, 8, 16]
+    drawn = [task for pool in pools for _, task in draw_many(pool, count, random, shots)]
     tasks = [(on_the_test(*x), priors.summarise(x[0]), structure_weights(x[0].features, 0.05)) for x in drawn]
-    found = {name: torch.zeros(len(keys), requires_grad=True) for name, keys in FIRST_STAGE.items()}
-    found["prior_scale"].detach()[FIRST_STAGE["prior_scale"].index("trust")] = 1
+    alone = [score_of_the_prior(tested) for tested, *_ in tasks]
+    found = {name: torch.zeros(len(keys), requires_grad=True) for name, keys in wanted.items()}
+    found["prior_scale"].detach()[wanted["prior_scale"].index("trust")] = 1
     optimizer = torch.optim.Adam(found.values())
     for epoch in range(epochs):
         optimizer.param_groups[0]["lr"] = 0.08 * (1 - epoch / epochs)
         for step, number in enumerate(random.permutation(len(tasks)), 1):
             tested, summary, weights = tasks[number]
-            point = [found[name] @ torch.tensor([summary[key] for key in keys]) for name, keys in FIRST_STAGE.items()]
+            point = [
+                found[name] @ torch.tensor([priors.term(key, summary) for key in keys]) for name, keys in wanted.items()
+            ]
             hyper, link = decode(torch.cat([torch.stack(point), 0 * weights]), weights)
             z = logits(tested.scores(hyper), link.width)
-            with torch.no_grad():
-                scale = SCALES[
-                    score((SCALES[:, None, None] * z).log_softmax(-1), tested.labels, tested.weights).argmin()
-                ]
-            loss = score((scale * z).log_softmax(-1), tested.labels, tested.weights)
+            loss = score(((scale := best_scale(z, tested)) * z).log_softmax(-1), tested.labels, tested.weights)
+            loss = loss + one_shot * BELOW_THE_PRIOR * 2 * summary["good"] * (loss - 0.97 * alone[number]).relu()
             loss = loss + 0.01 * (point[priors.TUNED.index("power")] - (scale / 50).log()).abs()
-            (loss + 5e-4 * sum(x.square().sum() for x in found.values())).backward()
+            (loss + 2e-4 * sum(x.square().sum() for x in found.values())).backward()
             if step % 16 == 0:
                 optimizer.step()
                 optimizer.zero_grad()
-    return {name: dict(zip(FIRST_STAGE[name], x.tolist(), strict=True)) for name, x in found.items()}
+    return {
+        name + "_at_one_shot" * one_shot: dict(zip(wanted[name], x.tolist(), strict=True)) for name, x in found.items()
+    }
 
 
 class Fitted(NamedTuple):
@@ -123,28 +155,42 @@ def fit(source: int, train: Examples, test: Examples) -> Fitted:
     p, weights = (GRID.exp()[:, None, None] * z).softmax(-1), balanced(test) / balanced(test).sum()
     own, padded = (pad(x, (0, TESTED - len(z))).float() for x in (p[:, range(len(z)), test.labels], weights))
     found = p.amax(-1) @ weights, weights @ (z.argmax(1) == test.labels).double()
-    return Fitted(source, evidence.summary, log_likelihoods(evidence), held_out_errors(evidence), own, padded, *found)
+    return Fitted(
+        source, with_errors(evidence), log_likelihoods(evidence), held_out_errors(evidence), own, padded, *found
+    )
 
 
 def fit_many(source: int, pool: Examples, count: int) -> list[Fitted]:
+    """Cluttered tasks count as a file of their own, but not below 3 shots, where too little shows that they are."""
     random = np.random.default_rng([1, source])
-    return [fit(source, *varied(pool, random)) for _ in range(count)]
+    tasks = [*draw_many(pool, count, random), *draw_many(pool, count // 2, random, [1])]
+    return [fit(-1 if hard and task[0].counts().min() > 2 else source, *task) for hard, task in tasks]
 
 
 def second_stage(tasks: list[Fitted], keys: dict[str, tuple[str, ...]]) -> dict[str, dict[str, float]]:
-    """On the log-likelihood of the test rows and of the number that is right, and on each file's confidence gap."""
+    """On the log-likelihood of the test rows and of the number that is right, and on each file's confidence gap.
+
+    A file's tasks of many classes count as two further files, with a prior and without.
+    """
     sources, summaries, *rest = zip(*tasks, strict=True)
     likelihoods, errors, own, weights, confidence, accuracy = map(torch.stack, rest)
     inputs = {
-        name: torch.tensor([[x[key] for key in wanted] for x in summaries]).double() for name, wanted in keys.items()
+        name: torch.tensor([[priors.term(key, x) for key in wanted] for x in summaries]).double()
+        for name, wanted in keys.items()
     }
     found = {name: torch.zeros(len(wanted), dtype=torch.float64, requires_grad=True) for name, wanted in keys.items()}
-    members = one_hot(torch.tensor(sources).unique(return_inverse=True)[1]).double()
+    kinds = [
+        3 * source + (source >= 0 and x["many"] > 0) * (1 + x["prior"])
+        for source, x in zip(sources, summaries, strict=True)
+    ]
+    members = one_hot(torch.tensor(kinds).unique(return_inverse=True)[1]).double()
+    # At 1 shot nothing can correct a rule that is too sure, so it errs the other way.
+    caution = torch.tensor([0.012 * (x["few"] == 1) for x in summaries])
     tested = 1 / weights.square().sum(1).double()
     optimizer = torch.optim.LBFGS(found.values(), max_iter=120, line_search_fn="strong_wolfe")
 
     def linear(name: str) -> Tensor:
-        return inputs[name] @ found[name]
+        return (inputs[name] @ found[name]).clamp(-10, 10)  # Or a line search may overflow.
 
     def loss() -> Tensor:
         optimizer.zero_grad()
@@ -152,7 +198,7 @@ def second_stage(tasks: list[Fitted], keys: dict[str, tuple[str, ...]]) -> dict[
         shares = (-((GRID - mean[:, None]) / spread[:, None]).square() / 2).softmax(1)
         entropy = -((shares.float()[:, None] @ own)[:, 0].clamp_min(1e-9).log() * weights).sum(1).mean()
         gaps = (shares * confidence).sum(1) - accuracy
-        by_file = gaps @ members / members.sum(0) + 0.015  # Too sure is worse than as much too timid.
+        by_file = (gaps + caution) @ members / members.sum(0)
         right, wrong = accuracy_posterior(linear, errors)
         counts = log_beta(right + tested * accuracy, wrong + tested * (1 - accuracy)) - log_beta(right, wrong)
         total = entropy + 4 * gaps.square().mean() + (by_file / 0.05).pow(4).mean() / 20 - counts.mean()
@@ -176,10 +222,11 @@ def write(found: dict[str, dict[str, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--tasks", type=int, default=150, help="From each file.")
+    parser.add_argument("--tasks", type=int, default=180, help="From each file.")
     args = parser.parse_args()
     pools = [pooled(file) for file in args.files]
-    write(first_stage(pools, args.tasks // 2))
+    for one_shot in (False, True):
+        write(first_stage(pools, args.tasks // 2, one_shot))
     tasks = [task for source, pool in enumerate(pools) for task in fit_many(source, pool, args.tasks)]
     write(second_stage([task for task in tasks if "spread" not in task.summary], SECOND_STAGE))
     found = second_stage([task for task in tasks if "spread" in task.summary], AT_ONE_SHOT)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fewshot_gp.data.features.file import read_feature_file
-from fewshot_gp.records import Examples, Features
+from fewshot_gp.records import Examples, Features, concatenate
 
 
 def read(file: Path, stages: tuple[str, ...] = ("train", "test")) -> list[Examples]:
@@ -36,12 +36,12 @@ def draw(
     )
 
 
-def varied(pool: Examples, random: np.random.Generator, shots: int | None = None) -> tuple[Examples, Examples]:
+def varied(pool: Examples, random: np.random.Generator, shots: int) -> tuple[Examples, Examples]:
     """A task of a random shape, on some of the encoders, with the file's prior, a worse one, or none."""
     most = int(pool.counts().float().quantile(0.5)) - 4
-    shots = min(shots or int(random.choice([1, 1, 1, 2, 2, 3, 4, 8, 16])), most)
-    ways = int(random.choice([2, 3, 5, 5, 5, 10, 10, 20, 30] + [100] * (shots <= 2)))
-    ways = min(ways, int((pool.counts() >= shots + 4).sum()), max(5, 160 // shots))
+    shots = min(shots, most)
+    ways = int(random.choice([2, 3, 5, 5, 5, 10, 10, 20, 30] + [60, 100, 200] * (shots <= 2)))
+    ways = min(ways, int((pool.counts() >= shots + 4).sum()), max(5, 200 // shots))
     encoded, prior = pool.features
     if len(encoded) > 1 and random.random() < 0.4:
         encoded = (encoded[random.integers(len(encoded))],)
@@ -52,7 +52,27 @@ def varied(pool: Examples, random: np.random.Generator, shots: int | None = None
     if ways <= 20 and random.random() < 0.2:
         counts = [min(int(x), most) for x in random.choice([1, 1, 2, 4, 12, 24], ways)]
     counts = counts if (pool.counts() >= max(counts) + 4).sum() >= ways else [shots] * ways
-    return draw(pool._replace(features=Features(encoded, prior)), None, counts, random, max(200, 6 * ways))
+    return draw(pool._replace(features=Features(encoded, prior)), None, counts, random, max(200, 4 * ways))
+
+
+def cluttered(train: Examples, test: Examples, random: np.random.Generator) -> tuple[Examples, Examples]:
+    """Harder, down to hopeless: each row is mixed with three others, as if other things filled much of its image.
+
+    The features keep their mean and their spread. Half of the time a prior is spared.
+    """
+    rows, weight, spared = concatenate(train, test), random.uniform(0.3, 1.5), random.random() < 0.5
+    orders = [torch.tensor(random.permutation(len(rows.labels))) for _ in range(3)]
+
+    def mixed(x: torch.Tensor) -> torch.Tensor:
+        centred = x - x.mean(0)
+        return x.mean(0) + (centred + weight * sum(centred[order] for order in orders)) / (1 + 3 * weight**2) ** 0.5
+
+    encoded, prior = rows.features
+    features = Features(tuple(map(mixed, encoded)), prior if prior is None or spared else mixed(prior))
+    known = len(train.labels)
+    return train._replace(features=features.select(slice(known))), test._replace(
+        features=features.select(slice(known, None))
+    )
 
 
 def pooled(file: Path) -> Examples:

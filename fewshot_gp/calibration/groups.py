@@ -53,10 +53,15 @@ def _closest_by_chance(stretch: float, rows: int) -> float:
 
 
 def joined(train: Examples, pairs: Tensor) -> Examples:
-    """With the groups of each two rows in `pairs` [2, K] made one."""
+    """With the groups of each two rows in `pairs` [2, K] made one, unless both were given a group.
+
+    Among large groups some pair is always close by chance, and would soon make all of them one.
+    """
+    numbers = train.group_numbers()
+    pairs = pairs[:, (numbers.bincount()[numbers[pairs]] == 1).any(0)]
     if not pairs.numel():
         return train
-    groups, count = train.group_numbers().cpu().numpy(), len(train.labels)
+    groups, count = numbers.cpu().numpy(), len(train.labels)
     links = coo_array(([1] * pairs.shape[1], tuple(groups[pairs.cpu().numpy()])), shape=(count, count))
     return train._replace(groups=train.labels.new_tensor(connected_components(links, directed=False)[1][groups]))
 

@@ -10,11 +10,11 @@ LEVEL = 0.9
 
 
 def interval(right: float, wrong: float) -> tuple[float, float]:
-    """The shortest that holds 90% of `Beta(right, wrong)`, rounded outwards: to 0.01, or if narrow to 0.001."""
+    """The shortest that holds 90% of `Beta(right, wrong)`, rounded outwards: to 0.005, or if narrow to 0.001."""
     starts = np.linspace(0, 1 - LEVEL, 41)
     low, high = betaincinv(right, wrong, starts), betaincinv(right, wrong, (starts + LEVEL).clip(max=1))
     best = (high - low).argmin()
-    steps = 100 if high[best] - low[best] > 0.02 else 1000
+    steps = 200 if high[best] - low[best] > 0.02 else 1000
     return math.floor(low[best] * steps) / steps, math.ceil(high[best] * steps) / steps
 
 

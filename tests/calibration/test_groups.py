@@ -52,6 +52,11 @@ def test_a_copy_joins_the_group_that_its_original_was_given():
     assert torch.equal(together(found.groups), together(torch.tensor([0, 0, 0, 1, 2, 3, 2])))
 
 
+def test_one_close_pair_does_not_make_two_given_groups_one():
+    rows, _ = with_copies(clusters([3, 3]), [1, 2, 1, 1, 1, 1])
+    assert len(with_near_copies(rows._replace(groups=numbered("aabbaab"))).groups.unique()) == 2
+
+
 @pytest.mark.parametrize("spanning", [False, True])
 @pytest.mark.parametrize("seed", range(15))
 def test_no_fold_splits_a_group_or_empties_a_class(spanning, seed):

@@ -31,7 +31,10 @@ def test_it_reports_what_predict_would_answer(clip_name):
     found, page = metrics("checked"), Path("checked/report.html").read_text()
     assert found["accuracy"] == pytest.approx(np.mean(right))
     assert found["accuracy_low"] < found["balanced_accuracy"] < found["accuracy_high"]
-    assert all(text in page for text in ("wrong.png", "Would more labels help?", "1. <bdi>blue</bdi>"))
+    assert all(text in page for text in ("wrong.png", "Would more labels help?"))
+    for name in ("blue", "red", "yellow"):
+        recall = np.mean([answer.label == name for answer in model.predict(new / name)])
+        assert f"<bdi>{name}</bdi></th><td>{recall:.1%}" in page
     curves = json.loads(Path("checked/curves.json").read_text())
     assert sum(count for *_, count in curves["confusion"]) == 19
     assert [point[0] for point in curves["learning"]] == [1, 2]

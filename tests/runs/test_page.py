@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -51,7 +52,10 @@ def test_names_stay_text_and_the_worst_mistake_comes_first(train, clip_name, own
     assert not any("onclick" in attributes for _, attributes in page.tags)
     assert f"{metrics('run')['accuracy']:.1%}" in page.text
     assert len(page.images("png")) == 8  # Reliability, two sets of histograms, risk, three kernels and training.
-    assert np.abs(np.subtract(page.images("jpeg")[0].getpixel((9, 9)), fakes.COLOURS["blue"])).max() < 9
+    said = [float(x) for x in re.findall(r", ([\d.]+)%labelled ", page.text)]
+    assert said == sorted(said, reverse=True)
+    blue = [np.abs(np.subtract(x.getpixel((9, 9)), fakes.COLOURS["blue"])).max() < 9 for x in page.images("jpeg")]
+    assert [p > 90 for p, is_blue in zip(said, blue, strict=True) if is_blue] == [True, True]
 
 
 def test_an_episode_s_mistake_shows_the_query_and_both_classes(train, own_root):

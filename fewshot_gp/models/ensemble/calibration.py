@@ -24,7 +24,7 @@ _WIDTH_OFFSET = 0.05
 GRID = torch.linspace(0, 7.5, 51, dtype=torch.float64)
 _USUAL_SCALE = 3.5
 # What the prior on the accuracy is worth. Most tasks are easy, and a stronger one would flatter the hard ones.
-_PRIOR_ROWS = 2
+_PRIOR_ROWS, _PRIOR_ROWS_ALONE = 2.0, 2.5
 _STEP = 0.05
 _CLASS_FOLDS, _MOST_CLASSES_LEFT_OUT_SINGLY = 4, 12
 _USUAL_SPREAD = 0.03
@@ -98,33 +98,40 @@ def scale_posterior(linear: Linear, likelihoods: Tensor) -> tuple[Tensor, Tensor
 
 
 def held_out_errors(evidence: Evidence) -> Tensor:
-    """The class-balanced error rate of the held-out rows, and how many independent rows that is worth, [2]."""
+    """The held-out rows' class-balanced error rate, the independent rows it is worth, and that of guessing, [3]."""
     if evidence.rows is None:
-        return torch.zeros(2, dtype=torch.float64)
+        return torch.tensor([0, 0, 1], dtype=torch.float64)
     z, labels, weights = evidence.rows
-    total = weights.sum()
-    return torch.stack(
-        [weights @ (z.argmax(1) != labels).double() / total, total.clamp_max(total**2 / (weights @ weights))]
-    ).cpu()
+    total, rate = weights.sum(), weights @ (z.argmax(1) != labels).double() / weights.sum()
+    return torch.stack([rate, total.clamp_max(total**2 / (weights @ weights)), z.new_tensor(1 - 1 / z.shape[1])]).cpu()
+
+
+def with_errors(evidence: Evidence) -> dict[str, float]:
+    """Its summaries, and `missed`: the square of the held-out rows' smoothed error rate over that of guessing."""
+    rate, rows, guessing = held_out_errors(evidence).tolist()
+    return evidence.summary | {"missed": min(1, (rate / guessing * rows + 1) / (rows + 3)) ** 2}
 
 
 def accuracy_posterior(linear: Linear, errors: Tensor) -> tuple[Tensor, Tensor]:
-    """The two parameters of a Beta distribution, each [...], from `held_out_errors` [..., 2].
+    """The two parameters of a Beta distribution, each [...], from `held_out_errors` [..., 3].
 
-    The final model errs less than the folds' do, by a factor that is known only roughly. That caps what rows can tell.
+    The final model errs less than the folds' do, unless they only guess. By how much is known only roughly, and that
+    caps what rows can tell.
     """
-    rate, rows = errors[..., 0] * (2 + linear("fewer_errors")).sigmoid(), errors[..., 1]
-    rows = rows / (1 + rows * linear("mismatch").exp() / 200)
-    mean, strength = linear("accuracy").sigmoid(), _PRIOR_ROWS + (rows == 0).double()
+    rate, rows, guessing = errors.unbind(-1)
+    rate = (rate * (1 - (1 - rate / guessing).clamp_min(0) * (linear("fewer_errors") - 1).sigmoid())).minimum(guessing)
+    rows = rows / (1 + rows * linear("mismatch").exp() / 500)
+    mean, strength = linear("accuracy").sigmoid(), torch.where(rows > 0, _PRIOR_ROWS, _PRIOR_ROWS_ALONE)
     return strength * mean + rows * (1 - rate), strength * (1 - mean) + rows * rate
 
 
 def calibrate(evidence: Evidence) -> tuple[dict[str, float], HeldOut]:
     """The link, and what thresholds come from."""
+    summary = with_errors(evidence)
 
     def linear(name: str) -> Tensor:
         own = name if evidence.rows is not None else f"{name}_at_one_shot"
-        return torch.tensor(priors.linear(own, evidence.summary), dtype=torch.float64)
+        return torch.tensor(priors.linear(own, summary), dtype=torch.float64)
 
     mean, spread = map(float, scale_posterior(linear, log_likelihoods(evidence)))
     right, wrong = map(float, accuracy_posterior(linear, held_out_errors(evidence)))
@@ -141,10 +148,12 @@ def without_labels(train: Examples, hyper: Hyperparameters) -> tuple[dict[str, f
     """Further summaries for a task in which no row can be held out; and the variances of rows of an unseen class.
 
     `spread` is the logarithm of how widely chance spreads the scores, which whole held-out classes show.
+    `peak` is that of the best score of such a row, which is high where the classes are fine.
     """
     found = list(_unseen_classes(train, hyper))
     spread = float(torch.cat([scores.std(-1) for scores, _ in found]).mean()) if found else _USUAL_SPREAD
-    summary = {"spread": math.log(max(spread, 1e-3) / _USUAL_SPREAD)}
+    peak = float(torch.cat([scores.amax(-1) for scores, _ in found]).mean()) if found else _USUAL_SPREAD
+    summary = {key: math.log(max(x, 1e-3) / _USUAL_SPREAD) for key, x in {"spread": spread, "peak": peak}.items()}
     return summary, torch.cat([variance for _, variance in found]) if found else None
 
 

@@ -23,12 +23,18 @@ TUNED = ("inverse_temperature", "noise", "prototype_scale", "prior_scale", "powe
 
 # Their prior's standard deviations; then that of each encoder's weight, and of each parameter of another base kernel.
 SPREADS, WEIGHT_SPREAD, KERNEL_SPREAD = (0.5, 0.5, 0.5, 0.5, 1.0, 0.5, 0.7), 0.3, 0.5
-# The largest tasks that were learnt from. Beyond them the held-out rows are many, and decide.
-_MOST_SHOTS, _MOST_CLASSES = 16, 100
+# The largest tasks that were learnt from. Beyond them the prior widens, and the many held-out rows decide.
+_MOST_SHOTS, _MOST_CLASSES, _MOST_ROWS = 16, 200, 160
+_WIDEST = 3
+
+
+def term(key: str, summary: Mapping[str, float]) -> float:
+    """A summary, or the product of those that `key` joins by `*`."""
+    return math.prod(summary[name] for name in key.split("*"))
 
 
 def linear(name: str, summary: Mapping[str, float]) -> float:
-    return sum(coefficient * summary[key] for key, coefficient in COEFFICIENTS[name].items())
+    return sum(coefficient * term(key, summary) for key, coefficient in COEFFICIENTS[name].items())
 
 
 def summarise(train: Examples) -> dict[str, float]:
@@ -37,9 +43,11 @@ def summarise(train: Examples) -> dict[str, float]:
     | name | value |
     |---|---|
     | `shots`, `classes` | `log(n / 2)` and `log(C / 8)` |
-    | `few` | `1 / n` |
+    | `few`, `many` | `1 / n` and `max(0, log(C / 20))` |
+    | `rows` | `n C` |
     | `uneven` | the standard deviation of the logarithms of those numbers |
     | `trust` | `log(s / √C + 0.01)`, for the best inverse temperature `s` of the normalised zero-shot scores |
+    | `good` | `trust − 0.9` cut to between 0 and 0.5 |
     | `useless`, `error` | their smoothed error rate `ε` over that of guessing, and `log 2ε` |
 
     The zero-shot classifier has seen no training row, so all of them test it, even at one a class.
@@ -48,13 +56,17 @@ def summarise(train: Examples) -> dict[str, float]:
     shots = 1 / float(counts.reciprocal().mean())
     summary = {"one": 1.0, "few": 1 / shots, "uneven": float(counts.log().std(correction=0))}
     summary |= {"shots": math.log(min(shots, _MOST_SHOTS) / 2), "classes": math.log(min(classes, _MOST_CLASSES) / 8)}
+    summary |= {"many": max(0, summary["classes"] - math.log(20 / 8)), "rows": shots * classes}
     if (prior := normalised_prior(train.features.prior, prior_norm(train.features.prior))) is None:
-        return summary | dict.fromkeys(("prior", "trust", "error", "useless"), 0.0)
+        return summary | dict.fromkeys(("prior", "trust", "error", "useless", "good"), 0.0)
     weights = train.shares().double() / counts[train.labels] * shots  # Each class counts as `n` rows.
     errors = float(weights @ (prior.argmax(-1) != train.labels).double())
     error = min(1, (errors + 1) / (shots * classes + 2) / (1 - 1 / classes))
     trust = _inverse_temperature(prior.double(), train.labels, weights) / classes**0.5
-    return summary | {"prior": 1.0, "trust": math.log(trust + 0.01), "error": math.log(2 * error), "useless": error}
+    summary |= {"prior": 1.0, "trust": math.log(trust + 0.01), "error": math.log(2 * error), "useless": error}
+    return summary | {
+        "good": min(0.5, max(0, summary["trust"] - 0.9)),
+    }
 
 
 def _inverse_temperature(prior: Tensor, labels: Tensor, weights: Tensor) -> float:
@@ -72,6 +84,8 @@ def point_prior(
     summary: Mapping[str, float], encoders: int, kernel_parameters: int, like: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of the independent Gaussians on the point, each [7 + E + those]."""
-    mean = [linear(name, summary) for name in TUNED] + [0.0] * (encoders + kernel_parameters)
+    suffix = "_at_one_shot" * (summary["few"] == 1)
+    mean = [linear(name + suffix, summary) for name in TUNED] + [0.0] * (encoders + kernel_parameters)
     spread = [*SPREADS, *[WEIGHT_SPREAD] * encoders, *[KERNEL_SPREAD] * kernel_parameters]
-    return like.new_tensor(mean), like.new_tensor(spread)
+    beyond = min(_WIDEST, max(1, summary["rows"] / _MOST_ROWS) ** 0.5)
+    return like.new_tensor(mean), beyond * like.new_tensor(spread)

@@ -27,6 +27,8 @@ _SMALLEST_START_WEIGHT, _SMALLEST_WEIGHT = 0.05, 1e-3
 _THRESHOLD_ROWS = 1200
 # Beyond this many, no one row moves the point.
 _FEW_ROWS = 300
+# A wide link is nearly a softmax, so the scores' size counts. Without held-out rows little else shows an easy task.
+_WIDTH_UNTUNED = 0.25
 
 
 class EnsembleTuner(Tuner):
@@ -101,7 +103,8 @@ class EnsembleTuner(Tuner):
         hyper, link = self._decode(point)
         if not self.tunes:
             summary, variances = without_labels(self.train_set, hyper)
-            return Evidence(hyper, float(link.width), self.summary | summary, variances)
+            width = max(float(link.width), _WIDTH_UNTUNED + float(hyper.prior_scale) * self.summary["prior"])
+            return Evidence(hyper, width, self.summary | summary, variances)
         losses, self.losses = self.losses, []  # Their cosines are larger than the final kernel.
         parts, rows = [], sum(len(loss.labels) for loss in losses)
         for fold in make_folds(self.train_set, _THRESHOLD_ROWS):
