@@ -39,8 +39,8 @@ FILE = Path(priors.__file__).with_suffix(".json")
 SHAPE, OF_THE_PRIOR = ("one", "shots", "classes"), ("trust", "error")
 FIRST_STAGE = {
     "inverse_temperature": (*SHAPE, "uneven"),
-    "noise": SHAPE + OF_THE_PRIOR,
-    "prototype_scale": (*SHAPE, *OF_THE_PRIOR, "uneven"),
+    "noise": (*SHAPE, "good"),
+    "prototype_scale": (*SHAPE, "good", "uneven"),
     "prior_scale": SHAPE + OF_THE_PRIOR,
     "power": SHAPE,
     "width": SHAPE,
@@ -51,11 +51,22 @@ FIRST_AT_ONE_SHOT = dict.fromkeys(FIRST_STAGE, ("one", "classes")) | {
     "width": ("one", "classes", "many", "many*trust", "good", *OF_THE_PRIOR),
 }
 TASK = ("one", "classes", "prior", "trust", "useless", "uneven")
-INTERACTIONS = ("good", "good*trust", "good*classes", "good*error", "good*spread", "many*spread", "many*peak")
+INTERACTIONS = (
+    "good",
+    "good*trust",
+    "good*classes",
+    "good*error",
+    "good*spread",
+    "many*spread",
+    "many*prior",
+    "many*peak",
+)
 SECOND_STAGE = {
-    **{"scale": (*TASK, "few", "many"), "scale_spread": ("one", "missed"), "tempering": ("one", "few")},
-    **{"accuracy": (*TASK, "few")},
-    **{"fewer_errors": ("one", "shots"), "mismatch": ("few", "uneven", "classes", "missed")},
+    "scale": ("one", "classes", "uneven", "few", "many*few"),
+    "scale_spread": ("one", "missed"),
+    "accuracy": ("one", "classes", "uneven"),
+    "fewer_errors": ("one", "shots", "classes"),
+    "mismatch": ("few", "uneven", "classes", "missed"),
 }
 AT_ONE_SHOT = dict.fromkeys(SECOND_STAGE, ()) | {
     **{"scale": (*TASK, "spread", "peak", "many", "error", *INTERACTIONS), "scale_spread": ("one",)},
@@ -164,7 +175,18 @@ def fit_many(source: int, pool: Examples, count: int) -> list[Fitted]:
     """Cluttered tasks count as a file of their own, but not below 3 shots, where too little shows that they are."""
     random = np.random.default_rng([1, source])
     tasks = [*draw_many(pool, count, random), *draw_many(pool, count // 2, random, [1])]
+    tasks += [x for x in draw_many(pool, count, random, [1]) if x[1][0].classes > 20]
     return [fit(-1 if hard and task[0].counts().min() > 2 else source, *task) for hard, task in tasks]
+
+
+def timidity(summary: dict[str, float]) -> float:
+    """How far below its accuracy a task's confidence should aim, where a miss cannot be seen or soon comes of a shift.
+
+    Many classes without a prior at 1 shot aim above it, since their easy tasks are further out than their hard ones.
+    """
+    if summary["few"] < 1:
+        return 0.025 * (summary["many"] > 0)
+    return -0.02 if summary["many"] > 0 and not summary["prior"] else 0.02
 
 
 def second_stage(tasks: list[Fitted], keys: dict[str, tuple[str, ...]]) -> dict[str, dict[str, float]]:
@@ -184,10 +206,9 @@ def second_stage(tasks: list[Fitted], keys: dict[str, tuple[str, ...]]) -> dict[
         for source, x in zip(sources, summaries, strict=True)
     ]
     members = one_hot(torch.tensor(kinds).unique(return_inverse=True)[1]).double()
-    # At 1 shot nothing can correct a rule that is too sure, so it errs the other way.
-    caution = torch.tensor([0.012 * (x["few"] == 1) for x in summaries])
+    caution = torch.tensor([*map(timidity, summaries)])
     tested = 1 / weights.square().sum(1).double()
-    optimizer = torch.optim.LBFGS(found.values(), max_iter=120, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(found.values(), max_iter=300, line_search_fn="strong_wolfe")
 
     def linear(name: str) -> Tensor:
         return (inputs[name] @ found[name]).clamp(-10, 10)  # Or a line search may overflow.

@@ -28,6 +28,7 @@ from fewshot_gp.saved import SavedModel
 log = logging.getLogger(__name__)
 
 ENSEMBLE = "gp_ensemble"
+_NOTABLE = 0.9  # Among ordinary images a few in a hundred look like near copies.
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
@@ -62,7 +63,7 @@ class Fit(NamedTuple):
         self.admit(ProblemSize.of(train, validation))
         held = None if validation is None else validation.to(self.device, self.dtype)
         train = with_near_copies(train.to(self.device, self.dtype))
-        if train.groups is not None and (count := len(train.groups.unique())) < len(train.distinct_rows()):
+        if train.groups is not None and (count := len(train.groups.unique())) < _NOTABLE * len(train.distinct_rows()):
             log.warning(
                 f"The {len(train.labels):,} training images count as {count:,} independent ones, since some are near "
                 "copies or of one group. Those stay together in every fold."

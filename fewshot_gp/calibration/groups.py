@@ -12,7 +12,9 @@ from torch.nn.functional import normalize
 from fewshot_gp.records import Examples
 
 # Of the median squared distance within a class, and of the mean one between any two rows.
-_OF_A_CLASS, _OF_ALL = 0.3, 0.03
+_OF_A_CLASS, _OF_ALL = 0.45, 0.03
+# Fewer rows do not show how widely their distances range.
+_FEWEST_ROWS, _OF_A_SMALL_CLASS = 8, 0.3
 # With fewer features, tight classes are no sign of copies.
 _FEWEST_FEATURES = 32
 _BY_CHANCE = 0.01
@@ -38,7 +40,8 @@ def with_near_copies(train: Examples) -> Examples:
     stretch, floor = float((far / usual.clamp_min(1e-8)).median()), _OF_ALL * (rows.shape[1] >= _FEWEST_FEATURES)
     pairs = []
     for own, found, mask, typical in zip(members, distances, above, usual.clamp_max(usual.median()), strict=True):
-        limit = min(_OF_A_CLASS, _closest_by_chance(stretch, len(own))) * float(typical)
+        most = _OF_A_CLASS if len(own) >= _FEWEST_ROWS else _OF_A_SMALL_CLASS
+        limit = min(most, _closest_by_chance(stretch, len(own))) * float(typical)
         pairs.append(own[(mask & (found < max(limit, floor, 1e-6))).nonzero().mT])
     return joined(train, torch.cat(pairs, 1))
 

@@ -88,11 +88,10 @@ def log_likelihoods(evidence: Evidence) -> Tensor:
 def scale_posterior(linear: Linear, likelihoods: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of `a`, each [...], from `log_likelihoods` [..., G].
 
-    They are tempered, since held-out rows share their few examples, and a fold's model is not the final one.
+    They count half, since held-out rows share their few examples, and a fold's model is not the final one.
     """
     mean, spread = _USUAL_SCALE + linear("scale")[..., None], linear("scale_spread").exp()[..., None] / 2
-    tempered = linear("tempering").sigmoid()[..., None] * likelihoods
-    weights = (tempered - ((GRID - mean) / spread).square() / 2).softmax(-1)
+    weights = (likelihoods / 2 - ((GRID - mean) / spread).square() / 2).softmax(-1)
     mean = weights @ GRID
     return mean, ((weights * (GRID - mean[..., None]).square()).sum(-1) + (GRID[1] - GRID[0]).square() / 12).sqrt()
 

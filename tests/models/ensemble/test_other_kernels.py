@@ -46,7 +46,8 @@ def _kernels(tables):
 
 @pytest.mark.parametrize("shots", [1, 2, 5])
 def test_the_rbf_from_outside_is_the_default(shots, monkeypatch):
-    monkeypatch.setitem(COEFFICIENTS, "inverse_temperature", {})  # Only the default's own starts where tasks taught.
+    for name in ("inverse_temperature", "inverse_temperature_at_one_shot"):
+        monkeypatch.setitem(COEFFICIENTS, name, {})  # Only the default's own starts where tasks taught.
     train, test = (clusters([n] * 4, spread=2.5, prior=1, seed=n, dtype=torch.float64) for n in (shots, 9))
     own, usual = (Recipe(kernel=name).tuner(train, None, 0).fit() for name in ("own_rbf", None))
     assert_close(own.predict(test.features), usual.predict(test.features), rtol=1e-5, atol=1e-6)
