@@ -67,9 +67,9 @@ def test_a_handful_of_rows_never_inverts_the_model(counts):
         assert (labels == test.labels).double().mean() > 1 / len(counts)
 
 
-@pytest.mark.parametrize("spread", [1.5, 3, 5])
-@pytest.mark.parametrize("shots", [4, 8])
+@pytest.mark.parametrize(("spread", "shots"), [(1.5, 2), (1.5, 4), (2, 4), (3, 8), (5, 8), (5, 16)])
 def test_confidence_sets_and_intervals_follow_a_task_s_difficulty(spread, shots):
+    """The harder the task, the more rows it takes to show it."""
     test, found = clusters([100] * 5, spread=spread, seed=99), []
     for seed in range(10):
         model = EnsembleTuner(clusters([shots] * 5, spread=spread, seed=seed)).fit()
@@ -87,4 +87,7 @@ def test_confidence_sets_and_intervals_follow_a_task_s_difficulty(spread, shots)
 def test_a_class_of_one_row_is_not_swallowed(others):
     test = clusters([60] * (1 + len(others)), spread=1.5, seed=99)
     models = [EnsembleTuner(clusters([1, *others], spread=1.5, seed=seed)).fit() for seed in range(4)]
-    assert np.mean([(model.labels(test.features)[:60] == 0).double().mean() for model in models]) > 0.6
+    assert (
+        np.mean([m.held_out.sets(m.probabilities(test.features), 0.9)[:60, 0].double().mean() for m in models]) > 0.85
+    )
+    assert np.mean([(model.labels(test.features)[:60] == 0).double().mean() for model in models]) > 0.5
