@@ -14,7 +14,7 @@ def one_shot_rule(train: Examples, start: Hyperparameters) -> tuple[Hyperparamet
 
 
 def unseen_variances(train: Examples, hyper: Hyperparameters) -> Tensor | None:
-    return without_labels(train, hyper)[1]
+    return without_labels(train, hyper, {}).variances
 
 
 def confidence_gain(train: Examples) -> float:

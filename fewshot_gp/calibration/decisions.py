@@ -109,6 +109,7 @@ class HeldOut(NamedTuple):
         variance: Each row's posterior variance.
         mistakes: The confidence of each row that was wrong.
         accuracy: The parameters of a Beta distribution on the class-balanced accuracy on new images.
+        guesses: Where no row could be held out alone: the confidence of rows whose whole class was.
     """
 
     conformity: Sample | None = None
@@ -116,6 +117,7 @@ class HeldOut(NamedTuple):
     variance: Sample | None = None
     mistakes: Sample | None = None
     accuracy: tuple[float, float] | None = None
+    guesses: Sample | None = None
 
     @classmethod
     def of(
@@ -127,7 +129,7 @@ class HeldOut(NamedTuple):
         weights = torch.ones_like(confidence) if weights is None else weights
         samples = [None if x is None else Sample.of(x, weights) for x in (own, confidence, variance)]
         counts = float(weights[~wrong].sum()) + 0.5, float(weights[wrong].sum()) + 0.5  # Jeffreys' prior.
-        return cls._make([*samples, Sample.of(confidence[wrong], weights[wrong]), counts])
+        return cls._make([*samples, Sample.of(confidence[wrong], weights[wrong]), counts, None])
 
     def sets(self, probabilities: Tensor, coverage: float) -> Tensor:
         """A mask [M, C] of the classes whose conformity reaches `least_conformity`.
@@ -219,7 +221,7 @@ class HeldOut(NamedTuple):
         """The least confidence and the most variance that are answered. Each refuses an equal part of `rate`.
 
         Where rows are too few for that, a limit is the most extreme of them. With no labelled row, the least
-        confidence is 1/2: the answer must be likelier right than wrong. With `max_error`, it is `confidence_for` that.
+        confidence comes from the `guesses`, and is at most 1/2. With `max_error`, it is `confidence_for` that.
         """
         if max_error is not None:
             return self.confidence_for(max_error), self.limits(rate)[1]
@@ -229,6 +231,8 @@ class HeldOut(NamedTuple):
         least, most = 0.5, torch.inf
         if self.confidence is not None:
             least = min(_CONFIDENT, self.confidence.bound(share) or float(self.confidence.values[0]))
+        elif self.guesses is not None:
+            least = min(least, self.guesses.bound(2 * share) or float(self.guesses.values[0]))
         if self.variance is not None:
             most = self.variance.bound(share, upper=True) or float(self.variance.values[-1])
         return least, most

@@ -6,7 +6,7 @@ label had not tuned anything else.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from fewshot_gp.calibration.decisions import HeldOut, Sample
 from fewshot_gp.calibration.links import averaged, log_softplus_link
 from fewshot_gp.gp.exact import condition
 from fewshot_gp.models.ensemble import priors
-from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, kernel
+from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, kernel, normalised_prior, prior_norm
 from fewshot_gp.records import Examples, Features
 
 _WIDTH_OFFSET = 0.05
@@ -33,13 +33,17 @@ Width = TypeVar("Width", Tensor, float)
 
 
 class Evidence(NamedTuple):
-    """What tuning leaves for calibration. `rows` are the `z` [M, C], labels and weights of any held-out rows."""
+    """What tuning leaves for calibration. `rows` are the `z` [M, C], labels and weights of any held-out rows.
+
+    Without any, `unseen` has the scores of each fold of whole classes.
+    """
 
     hyper: Hyperparameters
     width: float
     summary: dict[str, float]
     variances: Tensor | None
     rows: tuple[Tensor, Tensor, Tensor] | None = None
+    unseen: Sequence[Tensor] = ()
 
 
 def logits(scores: Tensor, width: Width) -> Tensor:
@@ -135,7 +139,10 @@ def calibrate(evidence: Evidence) -> tuple[dict[str, float], HeldOut]:
     mean, spread = map(float, scale_posterior(linear, log_likelihoods(evidence)))
     right, wrong = map(float, accuracy_posterior(linear, held_out_errors(evidence)))
     if evidence.rows is None:
-        held_out = HeldOut(variance=None if evidence.variances is None else Sample.of(evidence.variances))
+        held_out = HeldOut()
+        if evidence.variances is not None:
+            guesses = [averaged(math.exp(mean) * logits(x, evidence.width), spread).amax(1) for x in evidence.unseen]
+            held_out = HeldOut(variance=Sample.of(evidence.variances), guesses=Sample.of(torch.cat(guesses)))
     else:
         z, labels, weights = evidence.rows
         held_out = HeldOut.of(averaged(math.exp(mean) * z, spread), labels, evidence.variances, weights)
@@ -143,21 +150,23 @@ def calibrate(evidence: Evidence) -> tuple[dict[str, float], HeldOut]:
     return link, held_out._replace(accuracy=(right, wrong))
 
 
-def without_labels(train: Examples, hyper: Hyperparameters) -> tuple[dict[str, float], Tensor | None]:
-    """Further summaries for a task in which no row can be held out; and the variances of rows of an unseen class.
+def without_labels(train: Examples, hyper: Hyperparameters, summary: dict[str, float]) -> Evidence:
+    """For a task in which no row can be held out. Whole classes still can be, and give two more summaries.
 
-    `spread` is the logarithm of how widely chance spreads the scores, which whole held-out classes show.
-    `peak` is that of the best score of such a row, which is high where the classes are fine.
+    `spread` is the logarithm of how widely chance spreads the scores. `peak` is that of the best score of a row whose
+    class is unseen, which is high where the classes are fine.
     """
-    found = list(_unseen_classes(train, hyper))
-    spread = float(torch.cat([scores.std(-1) for scores, _ in found]).mean()) if found else _USUAL_SPREAD
-    peak = float(torch.cat([scores.amax(-1) for scores, _ in found]).mean()) if found else _USUAL_SPREAD
-    summary = {key: math.log(max(x, 1e-3) / _USUAL_SPREAD) for key, x in {"spread": spread, "peak": peak}.items()}
-    return summary, torch.cat([variance for _, variance in found]) if found else None
+    found, sizes = list(_unseen_classes(train, hyper)), {"spread": 0.0, "peak": 0.0}
+    for key, size in {"spread": torch.std, "peak": torch.amax}.items() if found else ():
+        usual = float(torch.cat([size(scores, -1) for scores, _, _ in found]).mean())
+        sizes[key] = math.log(max(usual, 1e-3) / _USUAL_SPREAD)
+    variances = torch.cat([variance for _, _, variance in found]) if found else None
+    return Evidence(hyper, 0, summary | sizes, variances, unseen=[scores + prior for scores, prior, _ in found])
 
 
-def _unseen_classes(train: Examples, hyper: Hyperparameters) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each fold of whole classes, its M rows' scores over the other classes and their variances [M]."""
+def _unseen_classes(train: Examples, hyper: Hyperparameters) -> Iterator[tuple[Tensor, Tensor | float, Tensor]]:
+    """For each fold of classes, its M rows' scores over the other classes, the prior's apart, and variances [M]."""
+    prior = normalised_prior(train.features.prior, prior_norm(train.features.prior))
     rows = train._replace(features=Features(train.features.encoded))
     folds = train.classes if train.classes <= _MOST_CLASSES_LEFT_OUT_SINGLY else _CLASS_FOLDS
     for fold in range(folds if train.classes > 2 else 0):
@@ -168,4 +177,5 @@ def _unseen_classes(train: Examples, hyper: Hyperparameters) -> Iterator[tuple[T
         residuals = geometry.targets - geometry.mean_terms(kept, None)(hyper)
         posterior, cross = condition(kernel(kept, kept, hyper), residuals, hyper.noise), kernel(new, kept, hyper)
         mean = geometry.mean_terms(new, None)(hyper) + posterior.mean(cross)
-        yield mean, posterior.variance(cross, hyper.prior_variance())
+        own = 0 if prior is None else hyper.prior_scale * prior[out][:, classes]
+        yield mean, own, posterior.variance(cross, hyper.prior_variance())

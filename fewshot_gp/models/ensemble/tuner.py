@@ -102,9 +102,8 @@ class EnsembleTuner(Tuner):
         point = self.point.detach().to(self.centre.device)
         hyper, link = self._decode(point)
         if not self.tunes:
-            summary, variances = without_labels(self.train_set, hyper)
             width = max(float(link.width), _WIDTH_UNTUNED + float(hyper.prior_scale) * self.summary["prior"])
-            return Evidence(hyper, width, self.summary | summary, variances)
+            return without_labels(self.train_set, hyper, self.summary)._replace(width=width)
         losses, self.losses = self.losses, []  # Their cosines are larger than the final kernel.
         parts, rows = [], sum(len(loss.labels) for loss in losses)
         for fold in make_folds(self.train_set, _THRESHOLD_ROWS):

@@ -91,3 +91,13 @@ def test_a_class_of_one_row_is_not_swallowed(others):
         np.mean([m.held_out.sets(m.probabilities(test.features), 0.9)[:60, 0].double().mean() for m in models]) > 0.85
     )
     assert np.mean([(model.labels(test.features)[:60] == 0).double().mean() for model in models]) > 0.5
+
+
+@pytest.mark.parametrize("prior", [None, 1])
+def test_at_one_shot_it_abstains_on_few_images_however_hard_they_are(prior):
+    test, shares = clusters([20] * 30, spread=2, prior=prior, seed=99), []
+    for seed in range(4):
+        model = EnsembleTuner(clusters([1] * 30, spread=2, prior=prior, seed=seed)).fit()
+        found = model.predict(test.features)
+        shares.append(model.held_out.abstains(found.probabilities, found.uncertainty, 0.1).double().mean())
+    assert 0.02 < np.mean(shares) < 0.2
