@@ -42,8 +42,9 @@ def test_a_command_is_accepted(line):
 
 
 def test_the_manual_has_every_key_and_no_other():
+    """A name that is called, or ends in an underscore, is an estimator's."""
     real = {key for method in METHODS.values() for key in keys_of(method) if key.startswith(("data.", "model."))}
-    assert set(re.findall(r"(?<!gp\.)(?<!learn\.)\b(?:data|model)\.(?!md|json)\w+\b(?!\()", TEXT)) == real
+    assert set(re.findall(r"(?<!gp\.)(?<!learn\.)\b(?:data|model)\.(?!md|json)\w+\b(?<!_)(?!\()", TEXT)) == real
 
 
 def test_links_lead_somewhere():

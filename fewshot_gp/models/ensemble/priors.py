@@ -23,9 +23,10 @@ TUNED = ("inverse_temperature", "noise", "prototype_scale", "prior_scale", "powe
 
 # Their prior's standard deviations; then that of each encoder's weight, and of each parameter of another base kernel.
 SPREADS, WEIGHT_SPREAD, KERNEL_SPREAD = (0.5, 0.5, 0.5, 0.5, 1.0, 0.5, 0.7), 0.3, 0.5
-# The largest tasks that were learnt from. Beyond them the prior widens, and the many held-out rows decide.
-_MOST_SHOTS, _MOST_CLASSES, _MOST_ROWS = 16, 200, 160
-_WIDEST = 3
+# The largest tasks that were learnt from. Beyond them the held-out rows are many, and decide.
+_MOST_SHOTS, _MOST_CLASSES, _MOST_ROWS = 16, 200, 200
+# From twice as many rows the prior is twice as wide, and has this mean. Such tasks need little of the class means.
+_OF_LARGE_TASKS = (-0.5, 0.0, -2.0, 0.5, 0.0, -0.5, 0.0)
 
 
 def term(key: str, summary: Mapping[str, float]) -> float:
@@ -85,7 +86,7 @@ def point_prior(
 ) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of the independent Gaussians on the point, each [7 + E + those]."""
     suffix = "_at_one_shot" * (summary["few"] == 1)
-    mean = [linear(name + suffix, summary) for name in TUNED] + [0.0] * (encoders + kernel_parameters)
+    large = min(1, max(0, math.log2(summary["rows"] / _MOST_ROWS))) * (summary["few"] <= 0.5)
+    mean = [(1 - large) * linear(x + suffix, summary) + large * y for x, y in zip(TUNED, _OF_LARGE_TASKS, strict=True)]
     spread = [*SPREADS, *[WEIGHT_SPREAD] * encoders, *[KERNEL_SPREAD] * kernel_parameters]
-    beyond = min(_WIDEST, max(1, summary["rows"] / _MOST_ROWS) ** 0.5)
-    return like.new_tensor(mean), beyond * like.new_tensor(spread)
+    return like.new_tensor(mean + [0.0] * (encoders + kernel_parameters)), (1 + large) * like.new_tensor(spread)

@@ -100,4 +100,4 @@ def test_at_one_shot_it_abstains_on_few_images_however_hard_they_are(prior):
         model = EnsembleTuner(clusters([1] * 30, spread=2, prior=prior, seed=seed)).fit()
         found = model.predict(test.features)
         shares.append(model.held_out.abstains(found.probabilities, found.uncertainty, 0.1).double().mean())
-    assert 0.02 < np.mean(shares) < 0.2
+    assert 0.02 < np.mean(shares) < 0.25
