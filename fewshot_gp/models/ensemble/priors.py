@@ -25,8 +25,9 @@ TUNED = ("inverse_temperature", "noise", "prototype_scale", "prior_scale", "powe
 SPREADS, WEIGHT_SPREAD, KERNEL_SPREAD = (0.5, 0.5, 0.5, 0.5, 1.0, 0.5, 0.7), 0.3, 0.5
 # The largest tasks that were learnt from. Beyond them the held-out rows are many, and decide.
 _MOST_SHOTS, _MOST_CLASSES, _MOST_ROWS = 16, 200, 200
-# From twice as many rows the prior is twice as wide, and has this mean. Such tasks need little of the class means.
-_OF_LARGE_TASKS = (-0.5, 0.0, -2.0, 0.5, 0.0, -0.5, 0.0)
+# From twice as many rows only the zero-shot scores' weight keeps its learnt mean, and the spreads grow by this much.
+# That of β shrinks, since a very narrow kernel gives every new row the same variance.
+_GROWTH, _GROWTH_OF_BETA = 1.0, -0.3
 
 
 def term(key: str, summary: Mapping[str, float]) -> float:
@@ -87,6 +88,7 @@ def point_prior(
     """The mean and standard deviation of the independent Gaussians on the point, each [7 + E + those]."""
     suffix = "_at_one_shot" * (summary["few"] == 1)
     large = min(1, max(0, math.log2(summary["rows"] / _MOST_ROWS))) * (summary["few"] <= 0.5)
-    mean = [(1 - large) * linear(x + suffix, summary) + large * y for x, y in zip(TUNED, _OF_LARGE_TASKS, strict=True)]
-    spread = [*SPREADS, *[WEIGHT_SPREAD] * encoders, *[KERNEL_SPREAD] * kernel_parameters]
-    return like.new_tensor(mean + [0.0] * (encoders + kernel_parameters)), (1 + large) * like.new_tensor(spread)
+    mean = [linear(name + suffix, summary) * (1 if name == "prior_scale" else 1 - large) for name in TUNED]
+    spread = like.new_tensor([*SPREADS, *[WEIGHT_SPREAD] * encoders, *[KERNEL_SPREAD] * kernel_parameters])
+    growth = like.new_tensor([_GROWTH_OF_BETA] + [_GROWTH] * (len(spread) - 1))
+    return like.new_tensor(mean + [0.0] * (encoders + kernel_parameters)), spread * (1 + large * growth)
