@@ -28,7 +28,8 @@ def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_na
     Path("my grid.yaml").write_text(yaml.safe_dump({"blocks": blocks}))
     Path("settings").write_text(
         f"FEWSHOT_PARTITION=work FEWSHOT_GPUS=0 FEWSHOT_CPUS=1\n"
-        f"FEWSHOT_SETUP='export PATH={Path(sys.executable).parent}:$PATH CUDA_VISIBLE_DEVICES='"
+        f"FEWSHOT_SETUP='export PATH={Path(sys.executable).parent}:$PATH "
+        "CUDA_VISIBLE_DEVICES= FEWSHOT_GP_PRECISION=float32'"
     )
     shared = ["--data.root", data_root, "--data.cache_dir", "cache", "--report", "false"]
     out = Path("runs/my grid")

@@ -32,10 +32,10 @@ def logarithms(probabilities):
     return {name: math.log(max(p, 1e-300)) for name, p in probabilities.items()}
 
 
-def assert_repeats(folder, args, released):
+def assert_repeats(folder, released):
     """Its scores are the release's. Sets, abstaining and the default recipe's calibration are those of a run today."""
     shutil.rmtree("cache")
-    world.train(args, "today")
+    world.train(["--config", f"{folder}/config.yaml"], "today")
     found = metrics(folder)
     assert found == pytest.approx(metrics("today"), abs=2e-3)
     recalibrated = json.loads(Path(folder, "model/model.json").read_text())["predictor"] == "gp_ensemble"
@@ -87,7 +87,7 @@ def test_finished_runs_are_reported(stored):
 def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one_did(name, stored, capsys):
     world.train(world.STOPPED[name], f"stopped/{name}")
     assert f"Resuming from stopped/{name}/checkpoints/last.ckpt" in capsys.readouterr().err
-    assert_repeats(f"stopped/{name}", world.STOPPED[name], stored["unbroken"][name])
+    assert_repeats(f"stopped/{name}", stored["unbroken"][name])
 
 
 @pytest.mark.parametrize("name", world.FINISHED)
@@ -95,7 +95,7 @@ def test_the_caches_serve_a_new_run_whole(name, stored):
     before = snapshot("cache")
     world.train(world.FINISHED[name], "again")
     assert snapshot("cache") == before
-    assert_repeats("again", world.FINISHED[name], metrics(f"finished/{name}"))
+    assert_repeats("again", metrics(f"finished/{name}"))
 
 
 def test_a_checkpoint_of_the_default_recipe_keeps_its_settings():

@@ -63,6 +63,10 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
     extra |= {"cross_validation_folds"} if config == "gp_folder.yaml" else set()
     calibration = {name + kind for name in ("ece", "mce", "tace", "brier") for kind in ("", "_raw")}
     others = {"accuracy", "nll", "aurc", "set_coverage", "set_size", "abstained", "fit_seconds", "test_seconds"}
+    extra |= set() if episodic else {"balanced_accuracy"}
+    extra |= {"independent_images"} if config == "gp_folder.yaml" else set()
+    accuracies = values.keys() & {"accuracy", "zero_shot_accuracy", "accuracy_answered"}
+    extra |= {f"{name}_{end}" for name in accuracies for end in ("low", "high")}
     assert values.keys() - {"accuracy_answered"} == calibration | others | extra
     assert (0.1 if episodic or config == "demo.yaml" else 0.7) < values["accuracy"] <= 1
     if config.startswith("methods/"):

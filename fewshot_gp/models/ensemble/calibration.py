@@ -157,9 +157,9 @@ def without_labels(train: Examples, hyper: Hyperparameters, summary: dict[str, f
     class is unseen, which is high where the classes are fine.
     """
     found, sizes = list(_unseen_classes(train, hyper)), {"spread": 0.0, "peak": 0.0}
-    for key, size in {"spread": torch.std, "peak": torch.amax}.items() if found else ():
-        usual = float(torch.cat([size(scores, -1) for scores, _, _ in found]).mean())
-        sizes[key] = math.log(max(usual, 1e-3) / _USUAL_SPREAD)
+    if found:
+        rows = torch.cat([torch.stack([scores.std(-1), scores.amax(-1)], 1) for scores, _, _ in found])
+        sizes = dict(zip(sizes, (rows.mean(0).clamp_min(1e-3) / _USUAL_SPREAD).log().tolist(), strict=True))
     variances = torch.cat([variance for _, _, variance in found]) if found else None
     return Evidence(hyper, 0, summary | sizes, variances, unseen=[scores + prior for scores, prior, _ in found])
 
