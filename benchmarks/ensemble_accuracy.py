@@ -15,9 +15,9 @@ from statistics import mean
 from common import Targets  # isort: skip
 
 import torch
+from tasks import read
 
 from fewshot_gp.calibration.folds import rank_in_class
-from fewshot_gp.data.features.file import read_feature_file
 from fewshot_gp.data.splits import k_shot_rows
 from fewshot_gp.evaluation.calibration_metrics import ExpectedCalibrationError
 from fewshot_gp.evaluation.metrics import Accuracy
@@ -45,7 +45,7 @@ def draw(pool: Examples, shots: int, number: int) -> Examples:
     return pool.select(torch.tensor(k_shot_rows(pool.labels.tolist(), [""] * pool.classes, shots, number)))
 
 
-def compare(files: dict[str, tuple[Examples, Examples]], draws: int, targets: Targets) -> None:
+def compare(files: dict[str, list[Examples]], draws: int, targets: Targets) -> None:
     print("| data | shots | linear probe | GDA | paper's recipe | default | default's ECE |\n" + "|---" * 7 + "|")
     ours, leads, errors = {}, {}, {}
     for name, (pool, test) in files.items():
@@ -101,11 +101,7 @@ def main() -> None:
     parser.add_argument("--stress", action="store_true", help="Run the stress tests instead of the comparison.")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    files, targets = {}, Targets()
-    for path in args.files:
-        stages = read_feature_file(path, None)[0]
-        train, test = (stages[stage].to(torch.device("cpu"), torch.float32) for stage in ("train", "test"))
-        files[path.stem] = train, test
+    files, targets = {path.stem: read(path) for path in args.files}, Targets()
     if args.stress:
         for name, (pool, test) in files.items():
             stress(name, pool, test, targets)

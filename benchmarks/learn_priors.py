@@ -1,6 +1,6 @@
 """Fits the default recipe's priors to many small tasks, and writes `fewshot_gp/models/ensemble/priors.json`.
 
-    python benchmarks/learn_priors.py FILE.npz... [--tasks 150]
+    python benchmarks/learn_priors.py FILE.npz... [--tasks 180]
 
 The first stage finds the hyper-parameters that are best without any tuning. The second then fits each task, and learns
 how sure to be and how accurate the model is. Both are scored on the tasks' test rows, so these files are spent: report
@@ -69,8 +69,9 @@ SECOND_STAGE = {
     "mismatch": ("few", "uneven", "classes", "missed"),
 }
 AT_ONE_SHOT = dict.fromkeys(SECOND_STAGE, ()) | {
-    **{"scale": (*TASK, "spread", "peak", "many", "error", *INTERACTIONS), "scale_spread": ("one",)},
-    **{"accuracy": (*TASK, "spread")},
+    "scale": (*TASK, "spread", "peak", "many", "error", *INTERACTIONS),
+    "scale_spread": ("one",),
+    "accuracy": (*TASK, "spread"),
 }
 TESTED = 200
 BELOW_THE_PRIOR = 10  # Labels that make a model worse than none would are the failure that users mind most.

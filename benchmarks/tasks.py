@@ -9,9 +9,9 @@ from fewshot_gp.data.features.file import read_feature_file
 from fewshot_gp.records import Examples, Features, concatenate
 
 
-def read(file: Path, stages: tuple[str, ...] = ("train", "test")) -> list[Examples]:
+def read(file: Path) -> list[Examples]:
     found = read_feature_file(file, None)[0]
-    return [found[stage].to(torch.device("cpu"), torch.float32) for stage in stages]
+    return [found[stage].to(torch.device("cpu"), torch.float32) for stage in ("train", "test")]
 
 
 def draw(

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from fewshot_gp._util.files import read_json
+from fewshot_gp._util.startup import heavy_imports
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.runs.console import command, parser_of
 from fewshot_gp.runs.launch import launch
@@ -16,12 +16,11 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--out", required=True, help="The folder for metrics.json and report.html.")
     parser.add_argument("--encoders", nargs="+", metavar="NAME", help="Where the model's frozen encoders now lie.")
     options, extra = parser.parse_known_args(args)
-    model = options.model.expanduser()
-    model = model / "model" if (model / "model/model.json").is_file() else model
+    with heavy_imports():
+        from fewshot_gp.saved import model_folder, read_description
+
     with command():
-        if not (model / "model.json").is_file():
-            raise FewShotError(f"{model} is neither a saved model nor a run's folder.")
-        description = read_json(model / "model.json")
+        description = read_description(model := model_folder(options.model))
         try:
             names = options.encoders or [encoder["name"] for encoder in description["encoders"]]
             episodic, policy = "backbone" in description["settings"], dict(description.get("policy", {}))

@@ -71,19 +71,19 @@ class Examples(NamedTuple):
             return torch.arange(len(self.labels), device=self.labels.device)
         return self.groups.unique(return_inverse=True)[1]
 
+    def independent(self) -> tuple[Tensor, Tensor]:
+        """Rows of one class and group are one example: each example's class [K], and each row's example [N]."""
+        pairs, example = (self.group_numbers() * self.classes + self.labels).unique(return_inverse=True)
+        return pairs % self.classes, example
+
     def shares(self) -> Tensor:
         """One over the number of rows that have a row's class and group, [N]."""
-        _, inverse, sizes = (self.group_numbers() * self.classes + self.labels).unique(
-            return_inverse=True, return_counts=True
-        )
-        return 1 / sizes[inverse]
+        _, example = self.independent()
+        return 1 / example.bincount()[example]
 
     def independent_counts(self) -> Tensor:
         """The number of groups of each class, [C]."""
-        if self.groups is None:
-            return self.counts()
-        own = (self.group_numbers() * self.classes + self.labels).unique()
-        return torch.bincount(own % self.classes, minlength=self.classes)
+        return self.counts() if self.groups is None else self.independent()[0].bincount(minlength=self.classes)
 
     def real(self) -> Tensor:
         """A mask, [N]."""

@@ -1,5 +1,6 @@
 """The `model/` folder: JSON and safetensors, so loading one never runs code."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,6 +26,12 @@ FORMAT_VERSION = 2
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
 _PREFIX, _HELD_OUT = "predictor.", "held_out."
 _VALIDATION = "validation.features", "validation.labels"
+
+
+def model_folder(path: str | os.PathLike[str]) -> Path:
+    """The `model/` in a run's folder, or else the path itself."""
+    folder = Path(path).expanduser()
+    return folder / "model" if (folder / "model" / _DESCRIPTION).is_file() else folder
 
 
 def read_description(folder: Path) -> dict[str, Any]:

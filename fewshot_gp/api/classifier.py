@@ -31,7 +31,7 @@ from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
 from fewshot_gp.models.episodic import EpisodicPredictor
 from fewshot_gp.records import ImageRecord
-from fewshot_gp.saved import SavedModel
+from fewshot_gp.saved import SavedModel, model_folder
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +91,7 @@ class ImageClassifier:
         An episodic model has no classes until `fit` gives it a support set. `options` are the constructor's.
         With `lazy`, the encoders are loaded and checked only once an image is met that the cache lacks.
         """
-        folder = Path(folder).expanduser()
-        folder = folder / "model" if (folder / "model/model.json").is_file() else folder
+        folder = model_folder(folder)
         loaded = cls(encoders or (), **options)
         model = loaded._model = SavedModel.load(folder, loaded.device)
         if not (loaded.is_episodic or (model.encoders and all(x.weights_sha256 for x in model.encoders))):

@@ -63,7 +63,9 @@ class Fit(NamedTuple):
         self.admit(ProblemSize.of(train, validation))
         held = None if validation is None else validation.to(self.device, self.dtype)
         train = with_near_copies(train.to(self.device, self.dtype))
-        if train.groups is not None and (count := len(train.groups.unique())) < _NOTABLE * len(train.distinct_rows()):
+        count = len(train.group_numbers().unique())
+        # Looking for exact copies reads every row, and cannot matter unless the first test passes.
+        if count < _NOTABLE * len(train.labels) and count < _NOTABLE * len(train.distinct_rows()):
             log.warning(
                 f"The {len(train.labels):,} training images count as {count:,} independent ones, since some are near "
                 "copies or of one group. Those stay together in every fold."

@@ -96,6 +96,10 @@ def weights_of_episodes(labels: Tensor, classes: int) -> Tensor:
     return torch.full_like(labels, min(1, _ROWS_A_CLASS * classes / len(labels)), dtype=torch.float64)
 
 
+def _vouches_for(max_error: float, wrong: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return betainc(wrong + 0.5, right + 0.5, max_error) >= 1 - _SHORT_MODELS
+
+
 def _rows_needed(coverage: float) -> int:
     return math.ceil(coverage / (1 - coverage) - _ROUNDING)
 
@@ -140,8 +144,10 @@ class HeldOut(NamedTuple):
         """
         least = self.least_conformity(coverage)
         found = conformity(probabilities) >= (1 if least is None else least)
-        total = 1 - 0.7 * (1 - coverage) * (1 + self.rows / 20) if self.accuracy else coverage * (least is None)
-        if (total := total if least is not None else max(total, coverage)) <= 0:
+        total = 1 - 0.7 * (1 - coverage) * (1 + self.rows / 20) if self.accuracy else 0
+        if least is None:
+            total = max(total, coverage)
+        if total <= 0:
             return found
         ordered, order = probabilities.sort(dim=1, descending=True, stable=True)
         return found | torch.empty_like(found).scatter_(1, order, ordered.cumsum(1) - ordered < total)
@@ -153,8 +159,10 @@ class HeldOut(NamedTuple):
 
     def accuracy_interval(self) -> tuple[float, float]:
         """At 90%. With nothing to go by it is all from 0 to 1."""
-        if self.accuracy is not None or self.conformity is None:
-            return (0.0, 1.0) if self.accuracy is None else interval(*self.accuracy)
+        if self.accuracy is not None:
+            return interval(*self.accuracy)
+        if self.conformity is None:
+            return 0.0, 1.0
         return of_share(float(self.conformity.weights[self.conformity.values == 1].sum()) / self.rows, self.rows)
 
     def confidence_for(self, max_error: float) -> float:
@@ -165,7 +173,7 @@ class HeldOut(NamedTuple):
         """
         if self.confidence is None:
             return torch.inf
-        kept = betainc(*self._errors_by_confidence(), max_error) >= 1 - _SHORT_MODELS
+        kept = _vouches_for(max_error, *self._errors_by_confidence())
         return float(self.confidence.values.flip(0)[kept].min()) if kept.any() else torch.inf
 
     def _errors_by_confidence(self) -> tuple[np.ndarray, np.ndarray]:
@@ -176,15 +184,15 @@ class HeldOut(NamedTuple):
         above = torch.cat([self.mistakes.weights.flip(0).cumsum(0).flip(0), weights.new_zeros(1)])
         seen = above[torch.searchsorted(self.mistakes.values, values)]
         errors = seen + 0.4 * ((weights * (1 - values)).cumsum(0) - seen).clamp_min(0)
-        return (errors + 0.5).numpy(), ((weights.cumsum(0) - errors).clamp_min(0) + 0.5).numpy()
+        return errors.numpy(), (weights.cumsum(0) - errors).clamp_min(0).numpy()
 
     def warn_unless_it_can_keep(self, max_error: float | None) -> None:
         """And say about how many more labels it would take, were the model to get no better."""
         if max_error is None or self.confidence_for(max_error) < torch.inf:
             return
-        wrong, right = (x - 0.5 for x in self._errors_by_confidence()) if self.confidence else (np.zeros(1), np.ones(1))
+        wrong, right = self._errors_by_confidence() if self.confidence else (np.zeros(1), np.ones(1))
         factors = 1.2 ** np.arange(1, 60)[:, None]
-        enough = (betainc(factors * wrong + 0.5, factors * right + 0.5, max_error) >= 1 - _SHORT_MODELS).any(1)
+        enough = _vouches_for(max_error, factors * wrong, factors * right).any(1)
         remedy = (
             "Even its surest answers are wrong more often, so it needs a better model: more labels, or other encoders."
         )
@@ -201,7 +209,7 @@ class HeldOut(NamedTuple):
         The usual `k = ⌊(1 − coverage)(n + 1)⌋` is right on average, and leaves half of all fitted models short. Here
         `k` is the lowest decile of `Binomial(n, 1 − coverage)`, but at least 1, which leaves one model in ten short.
         """
-        if self.conformity is None or round(rows := float(self.conformity.weights.sum())) < _rows_needed(coverage):
+        if self.conformity is None or round(rows := self.rows) < _rows_needed(coverage):
             return None
         decile = binomial_quantile(_SHORT_MODELS, round(rows), 1 - coverage)
         sure = self.conformity.bound(min(1 - coverage, decile / (rows + 1)))

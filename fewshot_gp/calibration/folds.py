@@ -38,8 +38,8 @@ def rank_of_group(train: Examples) -> Tensor:
     """0 for the rows of the first group of their class, 1 for those of the second, and so on, [N]."""
     if train.groups is None:
         return rank_in_class(train.labels)
-    own, inverse = (train.group_numbers() * train.classes + train.labels).unique(return_inverse=True)
-    return rank_in_class(own % train.classes)[inverse]
+    labels, example = train.independent()
+    return rank_in_class(labels)[example]
 
 
 def can_hold_out(train: Examples) -> Tensor:

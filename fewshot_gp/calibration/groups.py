@@ -7,8 +7,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.special import ndtri
 from torch import Tensor
-from torch.nn.functional import normalize
 
+from fewshot_gp.gp.kernels import unit
 from fewshot_gp.records import Examples
 
 # Of the median squared distance within a class, and of the mean one between any two rows.
@@ -26,7 +26,7 @@ def with_near_copies(train: Examples) -> Examples:
     Two rows of a class are near copies if they lie far closer together than that class's rows do as a rule, and than
     other classes' do. A class of nothing but copies has no such rule, so the distance between all rows gives one too.
     """
-    units = [normalize(x.float(), dim=-1) for x in train.features.encoded]
+    units = [unit(x.float()) for x in train.features.encoded]
     spreads = [2 * x.var(0, correction=0).sum() for x in units]
     rows = torch.cat([x / spread.clamp_min(1e-8).sqrt() for x, spread in zip(units, spreads, strict=True)], 1)
     real = train.real().nonzero()[:, 0]

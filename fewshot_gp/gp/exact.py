@@ -50,11 +50,11 @@ class ExactPosterior(NamedTuple):
         """
         inverse = torch.cholesky_inverse(self.factor)
         errors, variance = self.weights / inverse.diagonal()[:, None], 1 / inverse.diagonal().double()
-        for rows in () if groups is None else (groups == group for group in groups.unique()):
-            if rows.sum() == 1:
-                continue
-            block = inverse[rows][:, rows].inverse()
-            errors[rows], variance[rows] = block @ self.weights[rows], block.diagonal().double()
+        if groups is not None:
+            numbers, sizes = groups.unique(return_counts=True)
+            for rows in (groups == number for number in numbers[sizes > 1]):
+                block = inverse[rows][:, rows].inverse()
+                errors[rows], variance[rows] = block @ self.weights[rows], block.diagonal().double()
         return targets - errors, (variance - noise).clamp_min(0)
 
 

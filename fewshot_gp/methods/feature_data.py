@@ -160,8 +160,8 @@ class FeatureData(FewShotData):
             self.train, self.validation = stages["train"], stages.get("val")
             if self.own is not None:
                 rows = self.train = with_near_copies(self.train)
-            if self.own is not None and self.folds:
-                self.held_out = cross_validation_folds(rows.labels, can_hold_out(rows), self.folds, rows.groups)
+                if self.folds:
+                    self.held_out = cross_validation_folds(rows.labels, can_hold_out(rows), self.folds, rows.groups)
         if "test" not in stages:
             self._do_without_a_test_set()
             stages["test"] = self.train

@@ -18,9 +18,9 @@ from fewshot_gp.calibration.links import averaged, log_softplus_link
 from fewshot_gp.gp.exact import condition
 from fewshot_gp.models.ensemble import priors
 from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, kernel, normalised_prior, prior_norm
+from fewshot_gp.models.ensemble.objective import WIDTH_OFFSET
 from fewshot_gp.records import Examples, Features
 
-_WIDTH_OFFSET = 0.05
 GRID = torch.linspace(0, 7.5, 51, dtype=torch.float64)
 _USUAL_SCALE = 3.5
 # What the prior on the accuracy is worth. Most tasks are easy, and a stronger one would flatter the hard ones.
@@ -53,7 +53,7 @@ def logits(scores: Tensor, width: Width) -> Tensor:
 
 def power_at(a: float, width: Width) -> Width:
     """Of the softplus link."""
-    return math.exp(a) * (width + _WIDTH_OFFSET)
+    return math.exp(a) * (width + WIDTH_OFFSET)
 
 
 def as_if_left_out(

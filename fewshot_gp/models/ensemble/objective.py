@@ -12,6 +12,8 @@ from fewshot_gp.models.ensemble.model import Geometry, Hyperparameters, OtherKer
 from fewshot_gp.records import Examples
 
 SCALARS = 7
+# The link's power grows with its width plus this, so that the width hardly changes how sure it is.
+WIDTH_OFFSET = 0.05
 # No useful setting lies this far out, and a line search that strays further could break the factorisation.
 _LIMIT = 6.0
 
@@ -36,7 +38,7 @@ def decode(t: Tensor, weights: Tensor, other: OtherKernel | None = None) -> tupl
         other=other and other.moved(t[SCALARS + len(weights) :]),
     )
     width = 0.05 * t[5].exp()
-    return hyper, Link(power=50 * t[4].exp() * (width + 0.05), width=width)
+    return hyper, Link(power=50 * t[4].exp() * (width + WIDTH_OFFSET), width=width)
 
 
 class HeldOutLoss:
