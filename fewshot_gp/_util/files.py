@@ -1,6 +1,7 @@
 """Atomic writes, reading text, content digests, and versioned JSON."""
 
 import hashlib
+import itertools
 import json
 import os
 import secrets
@@ -13,6 +14,7 @@ from typing import Any
 
 import platformdirs
 
+from fewshot_gp._util.permissions import PRIVATE_FILE, copy_access
 from fewshot_gp.errors import REFUSED_WRITES, FewShotError, brief
 
 
@@ -30,15 +32,21 @@ def shipped(name: str) -> Path:
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, and rename it to `target` if the block succeeds.
 
-    Readers see the whole result or nothing, and parallel writers never share a scratch path.
+    Readers see the whole result or nothing, and parallel writers never share a scratch path. A file that is replaced
+    passes on its permissions. A link is replaced itself, so pass `target.resolve()` to write through it.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = scratch_path(target)
     try:
+        replaced = target.stat() if target.is_file() else None
+        if replaced is not None:
+            scratch.touch(PRIVATE_FILE)  # The old file may be private, so nobody may open the new one early.
         yield scratch
         if scratch.is_file():
             with scratch.open("r+b") as stream:
                 os.fsync(stream.fileno())
+            if replaced is not None:
+                copy_access(replaced, scratch)
         scratch.replace(target)
     except OSError as error:
         if error.errno in REFUSED_WRITES and error.filename in (None, str(scratch)):
@@ -47,6 +55,12 @@ def atomic(target: Path) -> Iterator[Path]:
     finally:
         if scratch.exists():  # On a read-only disk even deleting nothing fails.
             remove(scratch)
+
+
+def free_name(path: Path) -> Path:
+    """Return `path`, or the first of `name-2`, `name-3` and so on that does not exist."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
 def discard(folder: Path) -> None:

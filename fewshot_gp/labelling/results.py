@@ -5,11 +5,10 @@ import re
 import shutil
 from pathlib import Path
 
-from fewshot_gp._util.files import atomic
+from fewshot_gp._util.files import atomic, free_name
 from fewshot_gp._util.text import to_cell
 from fewshot_gp.api.pile import Pile
 from fewshot_gp.api.pile_images import PileOfImages
-from fewshot_gp.labelling.store import free_name
 
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)  # Windows has no such folders.
 

@@ -3,13 +3,11 @@
 import csv
 import functools
 import io
-import itertools
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fewshot_gp._util.files import atomic, read_text, read_versioned, write_json
+from fewshot_gp._util.files import atomic, free_name, read_text, read_versioned, write_json
 from fewshot_gp._util.text import composed, to_cell
 from fewshot_gp.data.own.label_table import read_plain_table
 from fewshot_gp.data.own.locating import locate_all
@@ -18,12 +16,6 @@ from fewshot_gp.errors import FewShotError
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
-
-def free_name(path: Path) -> Path:
-    """`path`, or else the first of `name-2`, `name-3` and so on that does not exist."""
-    names = itertools.chain([path], (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2)))
-    return next(name for name in names if not os.path.lexists(name))
 
 
 class LabelStore:

@@ -1,0 +1,76 @@
+"""File permissions: a rewritten file keeps its own, and a copy of private images stays private."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+
+# FAT disks and many network shares have no owners or modes, and refuse to set any.
+_NOT_SUPPORTED = {errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL}
+
+
+def copy_access(original: os.stat_result, path: Path) -> None:
+    """Give `path` the mode of the file that `original` describes, and its owner and group where that is allowed."""
+    mode = stat.S_IMODE(original.st_mode)
+    own = path.stat()
+    if own.st_uid != original.st_uid:
+        _change_owner(path, original.st_uid, -1)
+    if own.st_gid != original.st_gid and not _change_owner(path, -1, original.st_gid):
+        mode &= ~stat.S_IRWXG  # These rights were given to another group.
+    _change_mode(path, mode)
+
+
+def closed_to(sources: Iterable[Path], destination: Path) -> int:
+    """Return the permission bits that a copy of `sources` must not have, if it is to be as private as they are.
+
+    Args:
+        sources: The files or folders whose content is copied. Those that do not exist are ignored.
+        destination: Where the copy will lie. A private folder that holds it too already protects it.
+
+    Returns:
+        All of the group's bits if the group cannot read some source, and likewise all bits of other users.
+    """
+    above_destination = set(destination.resolve().parents)
+    needs: dict[Path, int] = {}
+    for source in (path.resolve() for path in sources if path.exists()):
+        needs |= {folder: stat.S_IXOTH for folder in source.parents if folder not in needs}
+        needs[source] = stat.S_IROTH
+    closed = 0
+    for path, needed in needs.items():
+        if path in above_destination:
+            continue
+        mode = path.stat().st_mode
+        if not mode & needed:
+            closed |= stat.S_IRWXO
+        if not mode & (needed << 3):
+            closed |= stat.S_IRWXG
+    return closed
+
+
+def take_away(path: Path, bits: int) -> None:
+    """Remove these permission bits, as `closed_to` gives them, from a file or folder."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if mode & bits:
+        _change_mode(path, mode & ~bits)
+
+
+def _change_mode(path: Path, mode: int) -> None:
+    try:
+        path.chmod(mode)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+
+
+def _change_owner(path: Path, user: int, group: int) -> bool:
+    """Return whether it was allowed. Only root may give a file away, and only a member may give it to a group."""
+    try:
+        os.chown(path, user, group)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        return False
+    return True
