@@ -1,5 +1,6 @@
 """`fewshot-gp embed PATH... --out FILE.npz`: images' features, to fit on them elsewhere."""
 
+from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.startup import heavy_imports
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.runs.console import add_encoding_options, command, encoding_options, parser_of, user_path
@@ -26,6 +27,9 @@ def main(args: list[str] | None = None) -> None:
             raise FewShotError(f"There is no file or folder {listing(absent)}.")
         if options.out.suffix != ".npz" or options.out.is_dir():
             raise FewShotError(f"--out must be a file that ends in .npz, unlike {options.out}.")
+        inputs = [path for path in (*paths, options.test_path) if path is not None]
+        output = Output(options.out, "embed", embedding.is_feature_output, inputs)
+        output.check()
         if embedding.looks_labelled(paths) and not (options.unlabelled or options.classes):
             arrays = embedding.of_labelled(paths[0], options.test_path, **settings)
         elif options.test_path:
@@ -33,7 +37,7 @@ def main(args: list[str] | None = None) -> None:
         else:
             names = [name.strip() for name in (options.classes or "").split(",") if name.strip()]
             arrays = embedding.of_unlabelled(paths, names, **settings)
-        embedding.write(arrays, options.out)
+        embedding.write(arrays, output)
 
 
 if __name__ == "__main__":

@@ -25,19 +25,23 @@ def main(args: list[str] | None = None) -> None:
         from fewshot_gp.api.classifier import ImageClassifier
         from fewshot_gp.api.command import ready_model
         from fewshot_gp.api.export.command import export
+        from fewshot_gp.api.export.folder import require_new_folder, save_with_encoders
+        from fewshot_gp.api.export.onnx_file import as_output
 
     with command(stopped="Stopped before the end. Nothing was written.", plugins=options.plugins):
         if options.with_encoders:
             if options.int8 or options.support or options.images:
                 raise FewShotError("--int8, --support and --images are for an ONNX file, and not for --with_encoders.")
+            require_new_folder(options.out)
             classifier = ImageClassifier.load(options.model, options.encoders, cache_dir=options.cache_dir)
         elif options.out.suffix.lower() != ".onnx" or options.out.is_dir():
             raise FewShotError(f"--out must be a file that ends in .onnx, unlike {options.out}.")
         else:
+            as_output(options.out).check()
             classifier = ready_model(options)
         classifier.keep_policy(options.abstain_rate, options.max_error)
         if options.with_encoders:
-            classifier.save(options.out, with_encoders=True)
+            save_with_encoders(classifier, options.out)
         else:
             export(classifier, options.out, options.int8, options.images)
 

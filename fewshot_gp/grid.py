@@ -6,6 +6,7 @@ from pathlib import Path
 from fewshot_gp._util.startup import heavy_imports
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.experiments import stages
+from fewshot_gp.experiments.report_files import check_report_folder
 from fewshot_gp.experiments.tasks import read_grid, read_plan, write_plan
 from fewshot_gp.runs.console import command, parser_of, user_path
 from fewshot_gp.runs.launch import launch
@@ -56,6 +57,7 @@ def _whole_grid(options: argparse.Namespace, extra: list[str]) -> None:
             return
         out = options.out or Path("runs", options.grid.stem)
         tasks = read_grid(options.grid, out, extra)
+        check_report_folder(out / "report")
         if options.dry_run or options.plan:
             unfinished = stages.ready(tasks, options.prepare if options.plan else "none")
             arrays = stages.arrays(unfinished, options.array_size) if options.array_size else ""

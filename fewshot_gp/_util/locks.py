@@ -43,6 +43,29 @@ def locked(file: Path, refusal: str | None = None, guards: Sequence[Path] = ()) 
         yield
 
 
+def is_held(file: Path) -> bool:
+    """Return whether some process is inside `locked(file)` now. It never waits, and makes no file."""
+    if not file.is_file():
+        return False
+    if os.name == "nt":
+        try:
+            with FileLock(file).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+    import fcntl
+
+    with file.open("rb") as stream:  # Reading is enough, so another user's lock can be tested too.
+        try:
+            fcntl.flock(stream.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    return False
+
+
 def _has_flock(file: Path) -> bool:
     if os.name == "nt":  # Windows has locks of its own.
         return True

@@ -5,18 +5,17 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import TextIO
 
 import torch
 
-from fewshot_gp._util.files import atomic
+from fewshot_gp._util.destinations import is_stream
+from fewshot_gp._util.outputs import Output
+from fewshot_gp._util.permissions import closed_to
 from fewshot_gp._util.progress import progress
 from fewshot_gp.api.answers import Answer
 from fewshot_gp.api.classifier import ImageClassifier
-from fewshot_gp.api.explaining.explanation import can_explain
-from fewshot_gp.api.writing import ORDERS, WRITERS, in_order
+from fewshot_gp.api.writing import ORDERS, WRITERS, holds_answers, in_order
 from fewshot_gp.data.folders import images_under
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.pile.state import admit
@@ -24,36 +23,32 @@ from fewshot_gp.models.pile.state import admit
 log = logging.getLogger(__name__)
 
 _FEW = 8
+_REASONS_SHOWN = 5
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".html": "html", ".htm": "html"}
 
 
 def predict(options: Namespace) -> None:
+    """Label the images in `options.paths`, and print the answers or write them to `options.out`."""
     paths, out = options.paths, options.out
-    form, cards = options.format or ("table" if out is None else _format_of(out)), getattr(options, "cards", 50)
+    form = options.format or ("table" if out is None else _format_of(out))
+    cards, together = getattr(options, "cards", 50), getattr(options, "together", False)
     if cards < 1:
         raise FewShotError(f"--cards must be at least 1, but it is {cards}.")
+    output = None if out is None else _checked_output(out, options)
     if absent := [path for path in paths if not path.exists()]:
         log.warning(f"There is no file or folder {listing(absent)}.")
     total = sum(sum(1 for _ in images_under(path)) if path.is_dir() else 1 for path in paths)
-    if getattr(options, "together", False) or options.sort == "suggest":
+    if together or options.sort == "suggest":
         admit(total, 0, torch.device("cpu"))
     if total == len(absent):
         raise FewShotError(f"There are no images in {listing(paths)}.")
-    if out is not None and out.is_dir():
-        raise FewShotError(f"{out} is a folder. Give a file as --out, such as {out / 'predictions.csv'}.")
-    if (
-        out is not None
-        and out.exists()
-        and any(x and x.exists() and out.samefile(x) for x in (options.support, *paths))
-    ):
-        raise FewShotError(f"{out} is one of the inputs, and would be lost. Choose another --out.")
 
     model = ready_model(options)
     model.few_images = total <= _FEW and form != "html"
     asked = {key: getattr(options, key) for key in ("top", "examples", "coverage", "abstain_rate")}
     asked |= {"cache": not getattr(options, "no_cache", False), "max_error": getattr(options, "max_error", None)}
-    asked |= {"together": getattr(options, "together", False), "suggested_first": options.sort == "suggest"}
-    if asked["together"]:
+    asked |= {"together": together, "suggested_first": options.sort == "suggest"}
+    if together:
         log.info("The images are judged together, so each answer depends on the others: it is transductive.")
     counts: Counter[str] = Counter()
     on_screen = out is None and sys.stdout.isatty() and not options.sort
@@ -62,31 +57,48 @@ def predict(options: Namespace) -> None:
     )
     if options.sort in ORDERS:
         answers = in_order(answers, options.sort)
-    columns = min(options.top, len(model.classes)), min(options.examples, len(model.examples))
-    write = partial(_write_sheet, model, cards, bool(options.sort)) if form == "html" else WRITERS[form]
-    if out is None:
-        write(answers, sys.stdout, *columns)
+
+    if form == "html":
+        from fewshot_gp.api.explaining.sheet import contact_sheet  # Its templates are slow to import.
+
+        policy = model.parts()[0].policy.asked(asked["coverage"], asked["abstain_rate"], asked["max_error"])
+        sheet = contact_sheet(model, answers, policy, cards, options.sort, together)
+        if output is None:
+            sys.stdout.write(sheet.html)
+        else:
+            output.write(sheet.html, closed_to(sheet.pictured, output.path))
+        log.info(sheet.summary)
     else:
-        with atomic(out) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            write(answers, file, *columns)
-    if counts["unreadable"] == counts["rows"]:
-        raise FewShotError("No image could be read. Each has a row with the reason.")
+        _write_rows(model, answers, form, options, output)
     if counts["unreadable"]:
         log.warning(f"{counts['unreadable']:,} of the images could not be read. Each has a row with the reason.")
-    place = "" if out is None else f" They are in {out}."
+    place = "" if out is None or is_stream(out) else f" They are in {out}."
     log.info(
         f"Labelled {counts['rows'] - counts['unreadable']:,} images, and abstained on {counts['abstained']:,}.{place}"
     )
 
 
-def _write_sheet(
-    model: ImageClassifier, cards: int, ordered: bool, answers: Iterable[Answer], stream: TextIO, *_: int
-) -> None:
-    from fewshot_gp.api.explaining.pages import contact_sheet
+def _checked_output(out: Path, options: Namespace) -> Output:
+    if out.is_dir():
+        raise FewShotError(f"{out} is a folder. Give a file as --out, such as {out / 'predictions.csv'}.")
+    inputs = [path for path in (options.support, *options.paths) if path is not None]
+    output = Output(out, "predict", holds_answers, inputs)
+    output.check()
+    return output
 
-    if not (explains := can_explain(saved := model.parts()[0])):
-        log.warning(f"A model of {saved.method} has no weights to show, so the page has its answers alone.")
-    stream.write(contact_sheet(answers, model.explain if explains else None, model.scans, cards, ordered))
+
+def _write_rows(
+    model: ImageClassifier, answers: Iterable[Answer], form: str, options: Namespace, output: Output | None
+) -> None:
+    columns = min(options.top, len(model.classes)), min(options.examples, len(model.examples))
+    if output is None:
+        WRITERS[form](answers, sys.stdout, *columns)
+        return
+    with (
+        output.writing() as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        WRITERS[form](answers, file, *columns)
 
 
 def _format_of(out: Path) -> str:
@@ -112,6 +124,14 @@ def ready_model(options: Namespace) -> ImageClassifier:
 
 
 def _counted(answers: Iterable[Answer], counts: Counter[str]) -> Iterator[Answer]:
+    """Pass the answers on, and count them. If none was readable it fails at the end, before any file is replaced."""
+    reasons = ""
     for answer in answers:
         counts.update(rows=1, unreadable=answer.error is not None, abstained=answer.abstain and answer.error is None)
+        if answer.error is not None and counts["unreadable"] <= _REASONS_SHOWN:
+            reasons += f"\n  {answer.path}: {answer.error}"
         yield answer
+    if counts["unreadable"] == counts["rows"]:
+        if counts["rows"] > _REASONS_SHOWN:
+            reasons += f"\n  and {counts['rows'] - _REASONS_SHOWN:,} more"
+        raise FewShotError(f"No image could be read, so no file was written.{reasons}")

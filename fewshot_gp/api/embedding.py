@@ -1,13 +1,14 @@
 """Images' features as an `.npz` file."""
 
 import logging
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fewshot_gp._util.files import atomic
+from fewshot_gp._util.outputs import Output
 from fewshot_gp.api.classifier import ImageClassifier
 from fewshot_gp.api.pile_images import PileOfImages
 from fewshot_gp.data.features.file import FORMAT_VERSION
@@ -62,9 +63,20 @@ def of_unlabelled(paths: Sequence[Path], classes: Sequence[str], **options: Any)
     return arrays | ({"classes": np.array(classes)} if classes else {})
 
 
-def write(arrays: dict[str, Any], out: Path) -> None:
-    with atomic(out) as scratch, scratch.open("wb") as stream:
+def is_feature_output(file: Path) -> bool:
+    """Return whether `embed` once wrote this file. A feature file that the user made has no version, or no paths."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = set(archive.namelist())
+    except zipfile.BadZipFile:
+        return False
+    return "format_version.npy" in names and not names.isdisjoint({"paths.npy", "train_paths.npy"})
+
+
+def write(arrays: dict[str, Any], output: Output) -> None:
+    """Write the arrays of `of_labelled` or `of_unlabelled` as an `.npz` file."""
+    with output.writing() as scratch, scratch.open("wb") as stream:
         np.savez(stream, format_version=FORMAT_VERSION, **arrays)
     rows = sum(len(x) for key, x in arrays.items() if key.rpartition("_")[2] == "paths")
     kind = f"labelled images in {len(arrays['classes']):,} classes" if "train_labels" in arrays else "images"
-    log.info(f"Wrote the features of {rows:,} {kind} to {out}.")
+    log.info(f"Wrote the features of {rows:,} {kind} to {output.path}.")

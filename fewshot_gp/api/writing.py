@@ -1,8 +1,10 @@
 """Answers as CSV, JSON lines or a table, one at a time."""
 
+import codecs
 import csv
 import itertools
 import json
+import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -14,8 +16,22 @@ from fewshot_gp._util.text import one_line, to_cell
 from fewshot_gp.api.answers import Answer
 
 _MEASURED_ROWS = 64  # A table's widths are those of its first rows, so that it need not wait for the last.
+_COLUMNS_OF_EVERY_FORMAT = {"path", "label", "confidence", "uncertainty", "abstain"}
+_START_BYTES = 2**16
 
 ORDERS = {"uncertainty": "uncertainty DESC, variance DESC", "confidence": "confidence"}
+
+
+def holds_answers(file: Path) -> bool:
+    """Return whether `predict` once wrote this file, in any format. A spreadsheet may have saved it since."""
+    with file.open("rb") as stream:
+        start = stream.read(_START_BYTES)
+    is_utf_16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = start.decode("utf-16" if is_utf_16 else "utf-8", errors="replace")
+    if "<title>Answers</title>" in text and ".fsgp" in text:
+        return True
+    first_line = text.lstrip().partition("\n")[0]
+    return set(re.findall(r"\w+", first_line.lower())) >= _COLUMNS_OF_EVERY_FORMAT
 
 
 def in_order(answers: Iterable[Answer], order: str) -> Iterator[Answer]:

@@ -250,6 +250,21 @@ class HeldOut(NamedTuple):
         least, most = self.limits(rate, max_error)
         return (probabilities.amax(1) < least) | (variance > most)
 
+    def reasons(self, confidence: float, variance: float | None, policy: Policy) -> list[str]:
+        """Return why one answer is abstained on: a sentence for each of the `limits` that it is beyond."""
+        least, most = self.limits(policy.abstain_rate, policy.max_error)
+        target = "" if policy.max_error is None else f"an error rate of at most {100 * policy.max_error:g}%"
+        reasons = []
+        if least == torch.inf:
+            reasons.append(f"The labelled images are too few, or too often misjudged, to guarantee {target}.")
+        elif confidence < least:
+            # Rounding apart keeps the sentence true where the two are close.
+            own, needed = math.floor(1000 * confidence) / 1000, math.ceil(1000 * least) / 1000
+            reasons.append(f"Its confidence of {own:.1%} is below the {needed:.1%} needed for {target or 'an answer'}.")
+        if variance is not None and variance > most:
+            reasons.append("It is unlike the labelled images, so it may belong to none of the classes.")
+        return reasons
+
     def tensors(self) -> dict[str, Tensor]:
         parts = {name: torch.stack(part) for name, part in self._asdict().items() if isinstance(part, Sample)}
         return parts | ({"accuracy": torch.tensor(self.accuracy, dtype=torch.float64)} if self.accuracy else {})

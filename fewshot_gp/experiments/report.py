@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fewshot_gp._util.files import atomic, read_text, write_text
 from fewshot_gp.errors import FewShotError, listing, suggestion
 from fewshot_gp.evaluation import plots
 from fewshot_gp.experiments.by_shots import Row, by_shots, name_rows
 from fewshot_gp.experiments.grouping import Experiment, gather
 from fewshot_gp.experiments.published import compare
+from fewshot_gp.experiments.report_files import MARK, MARKDOWN, check_report_folder, replace_report
 from fewshot_gp.experiments.tables import Cell, Table, Value, latex_of
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 METRICS = ("accuracy", "ece", "ece_raw", "nll", "brier", "set_coverage", "set_size", "fit_seconds")
 _OUTLIER_METRICS = ("auroc_variance", "fpr95_variance", "auroc_confidence", "fpr95_confidence", "abstained", "accuracy")
 _LEAD = ["data", "shots", "method"]
-_TABLES = ("by_shots", "paired", "results", "outliers", "published", "unlike_published", "left_out")
-_FIGURES = ("accuracy_by_shots", "reliability")
-_FILES = ("results.md", "results.tex", "by_shots.tex", *(f"{x}.csv" for x in _TABLES), *(f"{x}.png" for x in _FIGURES))
-_MARK = "<!-- Written by fewshot_gp.report, which replaces it and the files beside it. -->\n"
 _MOST_DIAGRAMS = 60
 
 
@@ -39,17 +35,15 @@ def write_report(
     """Write the tables and figures into `out`, in place of an earlier report's. Returns the tables as Markdown.
 
     The last three arguments are for the table of methods by shots: its metric, the row that others are paired with,
-    and new names for rows.
+    and new names for rows. An earlier report's files that were edited are kept under other names.
     """
+    check_report_folder(out)
     experiments, left_out = gather(paths)
     if not experiments:
         raise FewShotError("No run has finished." + "".join(f"\n  {folder}: {why}" for folder, why in left_out))
     known = {key for experiment in experiments for run in experiment.runs.values() for key in run.metrics}
     if unknown := [metric for metric in (*metrics, table_metric) if metric not in known]:
         raise FewShotError(f"No run has the metric {listing(unknown)}.{suggestion(unknown[0], known)}")
-    taken = [name for name in _FILES if (out / name).exists()]
-    if taken and not ("results.md" in taken and read_text(out / "results.md").startswith(_MARK)):
-        raise FewShotError(f"{out} is not a report, and its {listing(taken)} would be lost. Choose another --out.")
 
     absent: list[list[Cell]] = [[str(folder), why] for folder, why in left_out]
     rows = name_rows(experiments, names or {})
@@ -63,16 +57,15 @@ def write_report(
     ]
     tables, figures = [table for table in tables if table.rows], _figures(experiments, rows)
     markdown = "\n".join(table.markdown() for table in tables)
-    write_text(out / "results.md", _MARK + markdown + "".join(f"\n![{name}]({name}.png)\n" for name in figures))
-    for name in _FILES[1:]:
-        (out / name).unlink(missing_ok=True)
-    write_text(out / "results.tex", latex_of(tables))
-    write_text(out / "by_shots.tex", latex_of(paper))
+    files: dict[str, str | bytes] = {
+        MARKDOWN: MARK + markdown + "".join(f"\n![{name}]({name}.png)\n" for name in figures),
+        "results.tex": latex_of(tables),
+        "by_shots.tex": latex_of(paper),
+    }
     for table in tables:  # Without the byte-order mark, Excel garbles accents.
-        write_text(out / f"{table.name}.csv", table.csv(), "utf-8-sig")
-    for name, png in figures.items():
-        with atomic(out / f"{name}.png") as scratch:
-            scratch.write_bytes(png)
+        files[f"{table.name}.csv"] = "\ufeff" + table.csv()
+    files |= {f"{name}.png": png for name, png in figures.items()}
+    replace_report(out, files)
     return markdown
 
 

@@ -6,7 +6,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewshot_gp._util.files import read_versioned, value_digest, write_json
+from fewshot_gp._util.files import read_versioned, value_digest
+from fewshot_gp._util.outputs import Output
 from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.runs.config_files import Flag, flatten, read_arguments, read_config
 
@@ -55,7 +56,8 @@ def write_plan(tasks: list[Task], out: Path) -> Path:
     """Freeze the tasks, so that editing the grid changes no job that is waiting."""
     content = [task._asdict() for task in tasks]
     file = out / "plans" / f"{value_digest(content)[:12]}.json"
-    write_json(file, {"format_version": FORMAT_VERSION, "tasks": content})
+    plan = json.dumps({"format_version": FORMAT_VERSION, "tasks": content}, indent=2, ensure_ascii=False)
+    Output(file, "grid").write(plan + "\n")
     return file
 
 

@@ -35,6 +35,7 @@ from fewshot_gp.runs.config_files import (
     shipped_names,
 )
 from fewshot_gp.runs.console import COMMANDS
+from fewshot_gp.runs.contents import MODEL, NEXT
 from fewshot_gp.runs.csv_log import CSVLog
 from fewshot_gp.runs.folder import RunFolder, experiment_name
 from fewshot_gp.runs.from_model import GivenModel
@@ -98,7 +99,7 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
         add("--method", type=str, default=self.method.name, help=f"One of {', '.join(METHODS)}.")
         add("--seed", type=int, default=0, help="Decides splits, episodes and initial weights.")
         add("--output_dir", type=str | None, help="The run's folder. By default, one under runs/ named for the config.")
-        add("--overwrite", type=bool, default=False, help="Delete the run in that folder, and start again.")
+        add("--overwrite", type=bool, default=False, help="Replace the run in that folder. Edited files are kept.")
         add("--checkpoint_steps", type=int, default=100, help="The most steps between two checkpoints.")
         add("--from_model", type=str | None, help="A saved model/ folder to test on this run's data, without training.")
         add("--coverage", type=float, default=Policy.coverage, help="The share of sets that should hold the class.")
@@ -160,7 +161,8 @@ class FewShotCLI(WithoutSeeding, LightningCLI):
             self.instantiate_classes()
             return
         if self.given is not None:
-            self.given.require_outside(self.folder.path / "model")
+            self.given.require_outside(self.folder.path / MODEL)
+            self.given.require_outside(self.folder.path / NEXT)
 
         name_wandb_runs(self.config.trainer.logger, experiment, self.config.seed, self.folder)
         if self.config.checkpoint_steps < 1:

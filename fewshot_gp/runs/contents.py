@@ -2,21 +2,45 @@
 
 A run that replaces another is built in the old one's `.next/`. Once it is whole there it is copied up, with
 `metrics.json` last. So wherever a process is killed, one of the two folders holds a whole run.
+
+A file or a model that was edited after the run wrote it is kept under another name, as `_util.outputs` describes.
 """
 
 import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fewshot_gp._util.files import atomic, discard, read_json, remove, remove_leftovers
+from fewshot_gp._util.destinations import require_outside_models
+from fewshot_gp._util.files import atomic, discard, file_digest, free_name, read_json, remove_leftovers
+from fewshot_gp._util.output_record import OutputRecord
+from fewshot_gp._util.outputs import Output, kept_name, report_kept
+from fewshot_gp._util.permissions import closed_to, copy_access
 
 RECORD, METRICS, CURVES, CONFIG, PAGE = "run.json", "metrics.json", "curves.json", "config.yaml", "report.html"
 MODEL, NEXT = "model", ".next"
 
-# But for the record and the model. The mark of a finished run comes first, so that half a run never looks finished.
-_OWN = (
-    *(METRICS, CURVES, CONFIG, PAGE, "review.csv", "logs/wandb_id.txt", "logs/version_*/metrics.csv"),
-    *(f"checkpoints/{name}.{kind}" for name in ("last", "previous", "best") for kind in ("ckpt", "damaged")),
+_OPTION = "--output_dir or --out"
+_DESCRIPTION = "model.json"  # It holds the digest of the model's tensors, so it stands for the whole model.
+_LOGS = ("logs/wandb_id.txt", "logs/version_*/metrics.csv")
+_CHECKPOINTS = tuple(
+    f"checkpoints/{name}.{kind}" for name in ("last", "previous", "best") for kind in ("ckpt", "damaged")
 )
+# The mark of a finished run comes first, so that half a run never looks finished.
+_RESULTS = (METRICS, CURVES, CONFIG, PAGE, "review.csv")
+# All but the record and the model.
+_OWN = (*_RESULTS, *_LOGS, *_CHECKPOINTS)
+
+
+def output(folder: Path, name: str | Path, inputs: Sequence[Path] = ()) -> Output:
+    """Return the file `name` of the run in `folder`, to write or delete. `inputs` are the files that the run reads."""
+    return Output(folder / name, "train", inputs=inputs, recorded_with=folder / RECORD, option=_OPTION)
+
+
+def check(folder: Path, inputs: Sequence[Path] = ()) -> None:
+    """Refuse a folder where a run would write inside a saved model, over one of its `inputs`, or over a file in use."""
+    require_outside_models(folder, _OPTION)
+    for name in (*_RESULTS, *_names(folder, _LOGS)):
+        output(folder, name, inputs).check()
 
 
 def newest(folder: Path) -> Path:
@@ -26,10 +50,8 @@ def newest(folder: Path) -> Path:
 
 def clear(folder: Path) -> None:
     """Delete what a run wrote, but for its record and its model. Whatever else lies there stays."""
-    for file in [file for pattern in _OWN for file in folder.glob(pattern)]:
-        remove(file)
-        if file.parent.name.startswith("version_") and not any(file.parent.iterdir()):
-            file.parent.rmdir()
+    for name in _names(folder, _OWN):
+        _delete(folder, name)
 
 
 def sweep(folder: Path) -> None:
@@ -39,21 +61,53 @@ def sweep(folder: Path) -> None:
         remove_leftovers(place)
 
 
+def forget_checkpoints(folder: Path) -> None:
+    """Take the checkpoints out of the record while training, which rewrites them every few steps."""
+    for name in _names(folder, _CHECKPOINTS):
+        _record(folder).store(folder / name, [])
+
+
+def record_logs_and_checkpoints(folder: Path) -> None:
+    """Record those that training has just written. An earlier start's logs keep their entries."""
+    record = _record(folder)
+    for name in _names(folder, (*_LOGS, *_CHECKPOINTS)):
+        if not record.digests(folder / name):
+            record.store(folder / name, [file_digest(folder / name).hex()])
+
+
+def keep_edited_model(folder: Path) -> None:
+    """Copy the run's model to a free name if the run did not write it as it is, as after the user added images."""
+    model, record = folder / MODEL, _record(folder)
+    if not (model / _DESCRIPTION).is_file() or _model_digest(folder) in record.digests(model):
+        return
+    kept = kept_name(model)
+    with atomic(kept) as scratch:
+        shutil.copytree(model, scratch, symlinks=True)
+    report_kept(model, kept, record)
+    record_model(folder)
+
+
+def record_model(folder: Path) -> None:
+    """Record the model that is now in the run's `folder` as one that a later run may replace."""
+    _record(folder).store(folder / MODEL, [_model_digest(folder)])
+
+
 def take_over(folder: Path, keep: bool = False) -> None:
     """Copy the finished successor up, and without `keep` delete it. After a kill, doing it again completes it."""
-    from fewshot_gp.saved import copy_model  # It needs torch, and a grid's own process goes without.
-
     staged = folder / NEXT
-    own = [staged / RECORD, *(file for pattern in reversed(_OWN) for file in staged.glob(pattern))]
-    files = [x for x in staged.rglob("*") if (x.is_symlink() or not x.is_dir()) and x.parent != staged / MODEL]
-    for other in (file for file in files if file not in own and file.suffix != ".partial"):  # Such as W&B's.
-        (target := folder / other.relative_to(staged)).parent.mkdir(parents=True, exist_ok=True)
-        other.replace(target)
-    clear(folder)
-    copy_model(staged / MODEL, folder / MODEL)
-    for file in own:
-        with atomic(folder / file.relative_to(staged)) as scratch:
-            shutil.copyfile(file, scratch)
+    check(folder)
+    names = _names(staged, reversed(_OWN))
+    _move_other_files_up(folder, names)
+    if (folder / METRICS).is_file():
+        copy_access((folder / METRICS).stat(), staged / METRICS)
+    for name in _names(folder, _OWN):
+        if name == METRICS or name not in names:
+            _delete(folder, name)
+    _copy_model_up(folder)
+    with atomic(folder / RECORD) as scratch:
+        shutil.copyfile(staged / RECORD, scratch)
+    for name in names:
+        _copy_up(folder, name)
     if not keep:
         discard(staged)
 
@@ -67,3 +121,65 @@ def require_whole(folder: Path, with_page: bool) -> None:
     for name in (CONFIG, *[PAGE] * with_page):
         (folder / name).stat()
     saved.require_whole(folder / MODEL)
+
+
+def _record(folder: Path) -> OutputRecord:
+    return output(folder, RECORD).record
+
+
+def _names(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """Return the files that match, as paths from `folder`."""
+    files = (file for pattern in patterns for file in folder.glob(pattern))
+    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
+
+
+def _model_digest(folder: Path) -> str:
+    return file_digest(folder / MODEL / _DESCRIPTION).hex()
+
+
+def _delete_unrecorded_checkpoint(folder: Path, name: str) -> None:
+    """A killed run leaves its checkpoints unrecorded, and they are too large to keep on a mere doubt."""
+    if name in _CHECKPOINTS and not _record(folder).digests(folder / name):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _delete(folder: Path, name: str) -> None:
+    _delete_unrecorded_checkpoint(folder, name)
+    output(folder, name).delete()
+    parent = (folder / name).parent
+    if parent != folder and parent.name.startswith("version_") and not any(parent.iterdir()):
+        parent.rmdir()
+
+
+def _copy_up(folder: Path, name: str) -> None:
+    source, target = folder / NEXT / name, folder / name
+    _delete_unrecorded_checkpoint(folder, name)
+    closed = closed_to([source], target) if name == PAGE else 0  # The page may hold private pictures.
+    with output(folder, name).writing(closed) as scratch:
+        shutil.copy(source, scratch)
+
+
+def _copy_model_up(folder: Path) -> None:
+    from fewshot_gp.saved import copy_model  # It needs torch, and a grid's own process goes without.
+
+    keep_edited_model(folder)
+    record = _record(folder)
+    # Both count as the run's own until the copy is whole, since a kill may come in between.
+    record.store(folder / MODEL, [*record.digests(folder / MODEL), _model_digest(folder / NEXT)])
+    copy_model(folder / NEXT / MODEL, folder / MODEL)
+    record_model(folder)
+
+
+def _move_other_files_up(folder: Path, names: Sequence[str]) -> None:
+    """Move up what the successor holds beside its own files, `names`. These are such as W&B's."""
+    staged = folder / NEXT
+    own = {staged / name for name in (*names, RECORD, _record(staged).file.name)}
+    for file in list(staged.rglob("*")):
+        if file in own or file.parent == staged / MODEL or file.suffix == ".partial":
+            continue
+        if file.is_dir() and not file.is_symlink():
+            continue
+        target = folder / file.relative_to(staged)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # W&B's links to its latest run are meant to be replaced.
+        file.replace(target if file.is_symlink() and target.is_symlink() else free_name(target))

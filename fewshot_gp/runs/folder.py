@@ -1,5 +1,6 @@
 """The run folder: what it holds, whose it is, and when it may be written."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from fewshot_gp._util.files import discard, read_json, read_versioned, value_digest, write_json, write_text
+from fewshot_gp._util.files import discard, read_json, read_versioned, value_digest, write_json
 from fewshot_gp._util.locks import locked
 from fewshot_gp._util.version import __version__
 from fewshot_gp.encoders.presets import DEFAULT_ENCODERS
@@ -20,6 +21,9 @@ from fewshot_gp.runs.contents import CONFIG, CURVES, METRICS, MODEL, NEXT, PAGE,
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+# Keys that may name a file which the run reads.
+_INPUTS = ("data.path", "data.test_path", "data.sentences")
 
 # Keys that say where and how a run executes, but not what it computes.
 _INCIDENTAL = {
@@ -79,11 +83,34 @@ class RunFolder:
         work = self.work = self.path / NEXT if replaces or self._keeps(self.identity, self.path / NEXT) else self.path
         self.metrics_file, self.model, self.logs, self.page = work / METRICS, work / MODEL, work / "logs", work / PAGE
         self.checkpoints, self.review = work / "checkpoints", work / "review.csv"
+        self._inputs = [Path(settings[key]).expanduser() for key in _INPUTS if settings.get(key)]
 
     def is_done(self) -> bool:
-        """Whether this very run has finished here, and is to be left alone. Refuses a folder that is another's."""
+        """Return whether this very run has finished here, and is to be left alone.
+
+        Raises:
+            FewShotError: If the folder is another run's, or if running here would destroy the user's work.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise FewShotError(f"{self.path} is a file. Give a folder as --output_dir.")
+        self._require_no_trained_run()
+        if self._has_finished():
+            return True
+        contents.check(self.path, self._inputs)
+        return False
+
+    def _require_no_trained_run(self) -> None:
+        """A run that only tests a model may not take the place of one that trained a model."""
+        if "from_model" not in self.identity or not (self.path / MODEL).exists():
+            return
+        record = _read_record(contents.newest(self.path))
+        if record is not None and "from_model" not in record["identity"]:
+            raise FewShotError(
+                f"{self.path} holds a training run, whose model would be lost. "
+                "Choose another --output_dir or --out for this test."
+            )
+
+    def _has_finished(self) -> bool:
         if self.work != self.path and not self.overwrite:
             return False
         if (record := _read_record(folder := contents.newest(self.path))) is None:
@@ -166,12 +193,13 @@ class RunFolder:
             if not is_begun:
                 discard(self.path / NEXT)
                 contents.clear(self.work)
-            self.metrics_file.unlink(missing_ok=True)  # Of a run that is no longer whole.
-            self.page.unlink(missing_ok=True)
+            for name in (METRICS, PAGE):  # Of a run that is no longer whole.
+                contents.output(self.work, name).delete()
             self._write_record()
+            contents.forget_checkpoints(self.work)
             # Repeating the saved config must never overwrite unasked.
             config = self.config | {"output_dir": str(self.path), "overwrite": False}
-            write_text(self.work / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            contents.output(self.work, CONFIG).write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
             try:
                 yield
             except Exception as error:
@@ -180,14 +208,19 @@ class RunFolder:
                 else:
                     self._write_record(error=explain(error) if isinstance(error, OSError) else brief(error))
                 raise
+            finally:  # A run that was stopped, or that failed, has logs and checkpoints too.
+                contents.record_logs_and_checkpoints(self.work)
             if self.work != self.path:
                 contents.take_over(self.path)
 
     def finish(self, metrics: dict[str, float], curves: dict[str, Any], **record: Any) -> None:
         """`record` is the `warnings`, the `departures` among them, and the `task`."""
         self._write_record(**record, has_page=self.page.exists())
-        write_json(self.work / CURVES, {"format_version": FORMAT_VERSION} | curves)
-        write_json(self.metrics_file, metrics)
+        contents.record_logs_and_checkpoints(self.work)
+        results = {CURVES: {"format_version": FORMAT_VERSION} | curves, METRICS: metrics}
+        for name, content in results.items():
+            text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+            contents.output(self.work, name).write(text + "\n")
 
     def metrics(self) -> dict[str, float]:
         return read_json(contents.newest(self.path) / METRICS)

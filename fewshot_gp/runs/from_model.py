@@ -53,4 +53,6 @@ class GivenModel:
 
     def require_outside(self, run_model: Path) -> None:
         if self.folder.resolve().is_relative_to(run_model.resolve()):
-            raise FewShotError(f"This run would replace {self.folder}, the model to test. Choose another --output_dir.")
+            raise FewShotError(
+                f"This run would replace {self.folder}, the model to test. Choose another --output_dir or --out."
+            )

@@ -16,6 +16,7 @@ from fewshot_gp._util import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.callbacks import LabelBoard, OutlierBoard, Scoreboard
 from fewshot_gp.evaluation.intervals import intervals
+from fewshot_gp.runs import contents
 from fewshot_gp.runs.callbacks import Stopwatch, ValidateLastStep, WholeRunProgress
 from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
 from fewshot_gp.runs.cli import FewShotCLI, refused_by_lightning
@@ -106,7 +107,9 @@ class _Run:
             with ranks.together():
                 if ranks.is_first():
                     model = model or self._fit(fitter or self.trainer, resume)
+                    contents.keep_edited_model(self.folder.work)
                     replace(model, policy=self.cli.policy).save(self.folder.model, True)
+                    contents.record_model(self.folder.work)
             del model
             times = {"fit_seconds": self.stopwatch.seconds, "test_seconds": self._test()}
             with ranks.together():

@@ -10,14 +10,15 @@ from typing import Any
 import jinja2
 from torch import Tensor
 
-from fewshot_gp._util.files import write_text
+from fewshot_gp._util.permissions import closed_to
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.own.images import MISLABELLED, Finding
-from fewshot_gp.encoders.images import ImageRef, read_image
+from fewshot_gp.encoders.images import ImageRef, PackedImage, read_image
 from fewshot_gp.encoders.scans import Scans
 from fewshot_gp.evaluation import plots
 from fewshot_gp.evaluation.intervals import recalls
 from fewshot_gp.methods.data import Answer, FewShotData
+from fewshot_gp.runs import contents
 from fewshot_gp.runs.console import with_interval
 from fewshot_gp.runs.csv_log import read_training_logs
 
@@ -84,25 +85,27 @@ def _of_the_test(metrics: dict[str, float], curves: dict[str, Any]) -> dict[str,
 
 
 def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: FewShotData) -> None:
+    """Write the page to `path`, with the `figures` of `draw`. Only users who can read its pictures can read it."""
     mistakes: dict[str, tuple[Answer, float]] = {}
     suspects = [found for found in findings.review or [] if found.kind == MISLABELLED]
-    doubted = {found.path for found in suspects}
     for confidence, *row in findings.curves.get("mistakes", []):
         answer = data.answer(*map(int, row))
-        if len(mistakes) < _MISTAKES_SHOWN and answer.image not in doubted:
+        if len(mistakes) < _MISTAKES_SHOWN:
             mistakes.setdefault(answer.name, (answer, confidence))
     classes = recalls(findings.curves, findings.independent)
+    pictured: list[Path] = []
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"base64": _base64, "percent": "{:.1%}".format}
-    environment.filters["thumbnail"] = functools.partial(_thumbnail, data.encoding.scans)
+    environment.filters["thumbnail"] = functools.partial(_thumbnail, data.encoding.scans, pictured)
     page = environment.get_template("page.html.jinja").render(
         **vars(findings),
         figures=figures,
         outliers=[stage for stage in data.outliers if stage in figures],
         mistakes=mistakes.values(),
         suspects=suspects,
+        doubted={found.path for found in suspects},
         duplicates=[found for found in findings.review or [] if found.kind != MISLABELLED],
         reviewed=bool(getattr(data, "held_out", ())),
         shown=_FINDINGS_SHOWN,
@@ -112,14 +115,18 @@ def write_page(path: Path, findings: Findings, figures: dict[str, bytes], data: 
         confusion={(label, predicted): count for label, predicted, count in findings.curves.get("confusion", [])},
         with_interval=functools.partial(with_interval, findings.metrics),
     )
-    write_text(path, page)
+    contents.output(path.parent, path.name).write(page, closed_to(pictured, path))
 
 
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _thumbnail(scans: Scans, image: ImageRef) -> bytes:
+def _thumbnail(scans: Scans, pictured: list[Path], image: ImageRef) -> bytes:
+    """Return a small JPEG of the image, and add the file that it came from to `pictured`."""
+    file = image.file if isinstance(image, PackedImage) else image
+    if isinstance(file, Path):
+        pictured.append(file)
     picture = read_image(image, scans=scans)
     picture.thumbnail((2 * _THUMBNAIL, 2 * _THUMBNAIL))
     picture.save(stream := io.BytesIO(), "JPEG", quality=85)

@@ -5,9 +5,9 @@ import io
 import logging
 from pathlib import Path
 
-from fewshot_gp._util.files import write_text
 from fewshot_gp._util.text import to_cell
 from fewshot_gp.data.own.images import MISLABELLED, Finding
+from fewshot_gp.runs import contents
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,6 @@ def write_review(file: Path, findings: list[Finding]) -> None:
     writer.writerow(["finding", "path", "label", "other_path", "other_label", "confidence"])
     for *names, confidence in findings:
         writer.writerow([*(to_cell(str(name or "")) for name in names), confidence and round(confidence, 4)])
-    write_text(file, text.getvalue())
+    contents.output(file.parent, file.name).write(text.getvalue())
     if suspects := sum(found.kind == MISLABELLED for found in findings):
         log.warning(f"{suspects:,} of the training images may be mislabelled. {file.name} lists them.")

@@ -13,7 +13,7 @@ from fewshot_gp import ImageClassifier
 from fewshot_gp.api.heads import FittedHead
 from fewshot_gp.runs.stopping import Stopped
 from tests import fakes
-from tests.commands import CDKT, table
+from tests.commands import CDKT, snapshot, table
 
 NAMES = {"red": "=cmd|' /c'!A0", "green": "007", "blue": 'ré, "d"\x1b[2J', "yellow": "NA"}
 
@@ -91,11 +91,13 @@ def test_an_interrupted_command_leaves_the_earlier_file(saved, predict, monkeypa
     def stop(*_):
         raise Stopped(2)
 
-    Path("out.csv").write_text("earlier")
+    predict(saved, "new/red", "--out", "out.csv")
+    before = snapshot(".")
     monkeypatch.setattr(FittedHead, "judge", stop)
     with pytest.raises(SystemExit, match="130"):
         predict(saved, "new", "--out", "out.csv")
-    assert (Path("out.csv").read_text(), list(Path().glob(".*"))) == ("earlier", [])
+    assert Path("out.csv").read_bytes() == before[Path("out.csv")]
+    assert {path: path.read_bytes() for path in Path().glob(".*")}.items() <= before.items()
 
 
 def test_bad_arguments_are_explained(saved, predict):

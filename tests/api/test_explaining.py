@@ -113,7 +113,7 @@ def test_what_cannot_be_explained_says_why(train, clip_name, photos, capsys):
     assert Path("answers.html").read_text().count("<section") == 12
 
 
-def test_the_contact_sheet_has_the_least_sure_first_within_its_limits(clip_name, photos, monkeypatch):
+def test_the_contact_sheet_has_abstentions_and_the_least_sure_first_within_its_limits(clip_name, photos, monkeypatch):
     Path("photos/red").rename(f"photos/{HOSTILE}")
     ImageClassifier(clip_name).fit(photos).save("model")
     new = fakes.make_swatches("new", 3, 20)
@@ -125,12 +125,13 @@ def test_the_contact_sheet_has_the_least_sure_first_within_its_limits(clip_name,
         return Path("answers.html").read_text()
 
     page = sheet("--cards", "5")
-    assert re.findall(r"<small>(new/\S+)", page) == [x.path for x in sorted(answers, key=lambda x: x.confidence)[:5]]
+    answers.sort(key=lambda x: (not x.abstain, x.confidence))
+    assert re.findall(r"<small>(new/\S+)", page) == [x.path for x in answers[:5]]
     assert "5 of 12 answers" in page
     assert "Unreadable: 1" in page
     assert HOSTILE not in page
     assert all(source.startswith("data:") for source in re.findall('src="([^"]*)', page))
-    monkeypatch.setattr("fewshot_gp.api.explaining.pages.MOST_BYTES", len(page))
+    monkeypatch.setattr("fewshot_gp.api.explaining.sheet.MOST_BYTES", len(page))
     assert len(page) / 2 < len(sheet().encode()) <= len(page)
 
 

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import re
+import stat
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from fewshot_gp.runs.csv_log import read_training_logs
 from tests import fakes
-from tests.commands import CDKT, ensemble, metrics
+from tests.commands import CDKT, ensemble, metrics, own_folder
 
 ODD = ['<script>alert("x")</script>', "$a_{b$ & {{ 7*7 }}", '"><img src=x>', "猫 \u202e"]
 
@@ -56,6 +57,23 @@ def test_names_stay_text_and_the_worst_mistake_comes_first(train, clip_name, own
     assert said == sorted(said, reverse=True)
     blue = [np.abs(np.subtract(x.getpixel((9, 9)), fakes.COLOURS["blue"])).max() < 9 for x in page.images("jpeg")]
     assert [p > 90 for p, is_blue in zip(said, blue, strict=True) if is_blue] == [True, True]
+
+
+def test_a_doubted_label_is_also_the_most_confident_mistake_and_private_pictures_stay_private(train, clip_name):
+    photos = fakes.make_swatches("own", 6)
+    fakes.swatch("red", 50).save(photos / "blue/wrong.png")
+    photos.chmod(0o700)
+    args = [*own_folder(clip_name, photos), "--data.folds", 2, "--report", "true", "--output_dir", "run"]
+    train(*args)
+    assert stat.S_IMODE(Path("run/report.html").stat().st_mode) == 0o600
+    highest = json.loads(Path("run/curves.json").read_text())["mistakes"][0][0]
+    first = Page("run").text.split("The most confident mistakes")[1].split("said ")[1]
+    assert f"{highest:.1%}" in first
+    assert "also under “Likely mislabelled”" in first
+
+    Path("run/report.html").chmod(0o644)
+    train(*args, "--overwrite", "true")
+    assert stat.S_IMODE(Path("run/report.html").stat().st_mode) == 0o600
 
 
 def test_an_episode_s_mistake_shows_the_query_and_both_classes(train, own_root):

@@ -21,6 +21,7 @@ def export(
     classifier: ImageClassifier, out: Path, int8: bool = False, images: Source | Iterable[Source] | None = None
 ) -> onnx_file.Agreement:
     """Write it, and check it on `images`: by default on the labelled ones, if they still lie where they did."""
+    onnx_file.as_output(out).check()
     model, head = classifier.parts()
     require_exportable(model)
     require_extra("onnx", "Exporting")

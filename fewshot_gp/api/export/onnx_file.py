@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+import mmap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fewshot_gp._util.files import atomic
+from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.progress import progress
 from fewshot_gp.api.answers import Answer
 from fewshot_gp.api.export.graph import Graph
@@ -46,6 +47,17 @@ class Agreement(NamedTuple):
             f"the same label for {self.same_label:.1%}, abstains alike on {self.same_abstention:.1%}, and its "
             f"probabilities differ by {self.difference:.4f} on average"
         )
+
+
+def as_output(out: Path) -> Output:
+    """Return the ONNX file `out` as an output of the export command, to check or to write."""
+    return Output(out, "export", _is_exported)
+
+
+def _is_exported(file: Path) -> bool:
+    """Look for the two keys of our metadata, as protobuf spells them. That spares parsing up to 2 GiB."""
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return all(content.rfind(key) >= 0 for key in (b"\x0a\x07classes\x12", b"\x0a\x0eformat_version\x12"))
 
 
 def made_up_images() -> list[Image.Image]:
@@ -101,7 +113,7 @@ def write(graph: Graph, method: str, classes: list[str], out: Path, cases: Seque
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this computer's paths.
     program.model.metadata_props.update(classes=json.dumps(classes), format_version=str(FORMAT_VERSION))
-    with atomic(out) as scratch:
+    with as_output(out).writing() as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
         del program
         found = _compare(scratch, classes, cases)
