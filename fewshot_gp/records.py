@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -176,10 +176,25 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class EncoderRecord:
-    """A frozen encoder is stored as its name and the SHA-256 of its weights, which a feature file does not give."""
+    """What a saved model knows about one of its frozen encoders.
+
+    Attributes:
+        name: The name that it is loaded by.
+        weights_sha256: The hash of its weights, or None if the features came from a feature file.
+        revision: The commit of the hub repository that it came from, if that is known.
+        former_sha256: For an encoder that has been loaded, the hashes that older models may have. They are not saved.
+    """
 
     name: str
     weights_sha256: str | None
+    revision: str | None = None
+    former_sha256: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    def accepts(self, found: "EncoderRecord") -> bool:
+        """Return whether `found` is this encoder. They go by their weights, or by name where those are unknown."""
+        if self.weights_sha256 is None:
+            return found.weights_sha256 is None and found.name == self.name
+        return self.weights_sha256 in (found.weights_sha256, *found.former_sha256)
 
 
 @dataclass(frozen=True)

@@ -28,15 +28,20 @@ from fewshot_gp.records import EncoderRecord, ImageRecord
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _DESCRIPTION, _TENSORS = "model.json", "tensors.safetensors"
 _PREFIX, _HELD_OUT = "predictor.", "held_out."
 _VALIDATION = "validation.features", "validation.labels"
 
 
 def model_folder(path: str | os.PathLike[str]) -> Path:
-    """The `model/` in a run's folder, or else the path itself."""
+    """Return the `model/` in a run's folder, or else the path itself.
+
+    A folder that holds a model's own files is that model, whatever else lies in it.
+    """
     folder = Path(path).expanduser()
+    if any((folder / name).is_file() for name in (_DESCRIPTION, _TENSORS)):
+        return folder
     return folder / "model" if (folder / "model" / _DESCRIPTION).is_file() else folder
 
 
@@ -130,8 +135,7 @@ class SavedModel:
 
     def require_encoders(self, found: Sequence[EncoderRecord]) -> None:
         """Refuse encoders other than the model's own. They go by their weights, or by name where those are unknown."""
-        own = [encoder.weights_sha256 or encoder.name for encoder in self.encoders]
-        if own != [encoder.weights_sha256 or encoder.name for encoder in found]:
+        if len(found) != len(self.encoders) or not all(map(EncoderRecord.accepts, self.encoders, found)):
             raise FewShotError(
                 f"The model was fitted on the features of {listing([encoder.name for encoder in self.encoders])}, "
                 f"and the weights of {listing([encoder.name for encoder in found])} are not those. "
@@ -154,7 +158,9 @@ class SavedModel:
             "method": self.method,
             "predictor": self.predictor.kind,
             "settings": settings,
-            "encoders": [asdict(encoder) for encoder in self.encoders],
+            "encoders": [
+                {"name": x.name, "weights_sha256": x.weights_sha256, "revision": x.revision} for x in self.encoders
+            ],
             "encoding": asdict(self.encoding),
             "train_crops": self.train_crops,
             "prior_encoder": self.prior_encoder,

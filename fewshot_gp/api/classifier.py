@@ -35,14 +35,14 @@ from fewshot_gp.encoders.framing import Frame
 from fewshot_gp.encoders.frozen import FrozenEncoder, as_pixels
 from fewshot_gp.encoders.images import ImageFormat, UnreadableImage, read_header, read_image
 from fewshot_gp.encoders.presets import DEFAULT_ENCODERS
-from fewshot_gp.encoders.registry import load_encoders, prior_encoder, with_presets, with_taps
+from fewshot_gp.encoders.registry import load_encoders, prior_encoder, revisions_of, with_presets, with_taps
 from fewshot_gp.encoders.scans import FULL_RANGE, Range, Scans
 from fewshot_gp.encoders.settings import EncodingSettings, Precision, require_precision, settle
 from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.models.ensemble.named import NamedClassesPredictor
 from fewshot_gp.models.ensemble.predictor import GPEnsemblePredictor
 from fewshot_gp.models.episodic import EpisodicPredictor
-from fewshot_gp.records import EncoderRecord, ImageRecord
+from fewshot_gp.records import ImageRecord
 from fewshot_gp.saved import SavedModel, model_folder, require_room
 
 log = logging.getLogger(__name__)
@@ -303,8 +303,8 @@ class ImageClassifier:
         if with_encoders:
             networks = cast(Networks, self._data.networks)
             require_room(folder, overwrite)
-            whole = load_encoders(networks.sources(), self.cache_dir)
-            model.require_encoders([EncoderRecord("", x.weights_digest) for x in whole])
+            whole = load_encoders(networks.sources(), self.cache_dir, revisions=revisions_of(model.encoders))
+            model.require_encoders([x.record(name) for name, x in zip(networks.names, whole, strict=True)])
             write_bundle(model_folder(folder), dict(zip(networks.names, networks.sources(), strict=True)), whole)
         model.save(os.fspath(folder), overwrite)
 
@@ -428,7 +428,10 @@ class ImageClassifier:
         source = ImageSource(given, self.encoders, templates, file or None, None, None, crops, self.batch_size)
         parameters, before = known.parameters if known else {}, known if given.earlier.classes else None
         model = fit_images(source, data, self.device, parameters, before)
-        model.encoding = replace(model.encoding, plain_gelu=cast(Networks, data.networks).plain_gelu)
+        networks = cast(Networks, data.networks)
+        model.encoding = replace(model.encoding, plain_gelu=networks.plain_gelu)
+        if networks.model is not None:  # It knows the hub revisions of encoders that were loaded from its own folder.
+            model.encoders = networks.model.encoders
         return replace(model, policy=known.policy) if known else model
 
 

@@ -27,7 +27,7 @@ from fewshot_gp.models.ensemble.recipes import Recipe
 from fewshot_gp.models.inputs import checked
 from fewshot_gp.models.memory import ProblemSize, require_fit
 from fewshot_gp.models.predictor import FeaturePredictor, Tuner
-from fewshot_gp.records import EncoderRecord, Examples, Features
+from fewshot_gp.records import Examples, Features
 from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ def with_names(
         blank = Image.new("RGB", (64, 64))
         encoded = tuple(x.run([x.encoder.preprocess(blank)], ["a blank image"], False)[:0] for x in encoders)
         train = Examples(Features(encoded), torch.zeros(0, dtype=torch.long), 0)
-        records = [EncoderRecord(x.name, x.encoder.weights_digest) for x in encoders]
+        records = [x.encoder.record(x.name) for x in encoders]
         before = SavedModel(ENSEMBLE, NamedClassesPredictor(train, 0, None), [], records, scorer, texts[:0])
         before.templates, before.encoding = templates, encoders[0].settings
         before.parameters = with_roles({}, [x.name for x in encoders])

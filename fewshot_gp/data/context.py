@@ -41,6 +41,7 @@ class DataContext:
         networks: The frozen encoders, if they are to be kept for later.
         encoding: Once loaded: how images went through frozen encoders.
         fitted_encoding: That of a saved model which is to be tested or added to.
+        revisions: The hub revisions of the frozen encoders of a saved model which is to be tested.
     """
 
     outliers: Mapping[str, Path | str] = {}
@@ -49,6 +50,7 @@ class DataContext:
     networks: Networks | None = None
     encoding = EncodingSettings()
     fitted_encoding: EncodingSettings | None = None
+    revisions: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -97,6 +99,8 @@ class DataContext:
     def cached_encoders(self, names: Sequence[str], device: torch.device, batch_size: int) -> list[CachedEncoder]:
         """The frozen encoders, loaded. It settles `encoding`, as the first process has it."""
         self.encoding = ranks.exchange(self.settled(device))[0]
-        networks = self.networks or Networks(names, self.cache_dir, self.download, plain_gelu=self.encoding.plain_gelu)
+        networks = self.networks or Networks(
+            names, self.cache_dir, self.download, plain_gelu=self.encoding.plain_gelu, revisions=self.revisions
+        )
         options = self.cache_dir, device, batch_size, self.workers, self.encoding
         return [CachedEncoder(name, x, *options) for name, x in zip(names, networks.load(text=True), strict=True)]

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torchvision import models, transforms
 
 from fewshot_gp.encoders.backbones import IMAGENET_MEAN, IMAGENET_STD
-from fewshot_gp.encoders.frozen import FrozenEncoder, channels_last, save_weights
+from fewshot_gp.encoders.frozen import FrozenEncoder, channels_last
+from fewshot_gp.encoders.identity import Origin
 from fewshot_gp.encoders.registry import PUBLISHED_RESNET50S
+from fewshot_gp.encoders.weight_files import write_weights
 from fewshot_gp.errors import FewShotError, brief, listing
 
 # Where training scripts put the weights. For DINO's full checkpoints, the teacher is the published network.
@@ -43,11 +45,13 @@ def load(name: str) -> FrozenEncoder:
     resize = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)
     steps = [resize, transforms.CenterCrop(224), transforms.ToTensor(), transforms.Normalize(mean, std)]
     settings = {"resize": 256, "interpolation": "bicubic", "crop": 224, "mean": mean, "std": std}
-    return FrozenEncoder(network, transforms.Compose(steps), channels_last(network), settings)
+    # The network has the file's names, or it would not have loaded. Its shapes decide its architecture.
+    origin = Origin(network.state_dict, settings)
+    return FrozenEncoder(network, transforms.Compose(steps), channels_last(network), settings, origin=origin)
 
 
 def save(name: str, encoder: FrozenEncoder, folder: Path) -> tuple[str, Path]:
-    save_weights(encoder.network, file := folder / "weights.safetensors")
+    write_weights(encoder.network.state_dict(), file := folder / "weights.safetensors")
     return "resnet50" if name in PUBLISHED_RESNET50S else name.partition(":")[0], file
 
 

@@ -5,7 +5,7 @@ import logging
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import open_clip
 import safetensors.torch
@@ -16,31 +16,56 @@ from open_clip.transformer import QuickGELU, VisionTransformer
 from torch import Tensor, nn
 
 from fewshot_gp._util.files import write_json
-from fewshot_gp.encoders.frozen import NAFLEX, FrozenEncoder, channels_last, save_weights
+from fewshot_gp.encoders.frozen import NAFLEX, FrozenEncoder, channels_last
+from fewshot_gp.encoders.hub import revision_of
+from fewshot_gp.encoders.identity import Origin
 from fewshot_gp.encoders.shortcuts import class_token_only, quick_gelu_in_place, text_without_padding
+from fewshot_gp.encoders.weight_files import as_in_checkpoint, write_weights
 from fewshot_gp.errors import FewShotError, listing, suggestion
 
 log = logging.getLogger(__name__)
 
-
-def load(name: str) -> FrozenEncoder:
-    """Both towers of a CLIP model."""
-    return _whole(*_resolve(name))
+_CONFIG, _WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
 
 
-def _whole(model_name: str, weights: str | None) -> FrozenEncoder:
-    network, _, preprocess = open_clip.create_model_and_transforms(
-        model_name, pretrained=weights, require_pretrained=True
-    )
-    return _encoder(model_name, network, preprocess)
+class _Files(NamedTuple):
+    """A model whose files are on this computer.
+
+    Attributes:
+        name: open_clip's name for the model, which finds its tokenizer.
+        arguments: Those of `create_model_and_transforms` that build it from these files.
+        checkpoint: The file of weights, or None if open_clip chooses one in a folder.
+        revision: The commit of the hub repository that the files came from, if any.
+    """
+
+    name: str
+    arguments: dict[str, Any]
+    checkpoint: Path | None
+    revision: str | None = None
 
 
-def load_image_tower(name: str) -> FrozenEncoder:
+def load(name: str, revision: str | None = None) -> FrozenEncoder:
+    """Load both towers of a CLIP model.
+
+    Args:
+        name: What follows `open_clip:` in the encoder's name.
+        revision: The commit of the hub repository that has the weights. By default, the newest.
+    """
+    return _whole(_fetch(name, revision))
+
+
+def _whole(files: _Files) -> FrozenEncoder:
+    network, _, preprocess = open_clip.create_model_and_transforms(**files.arguments, require_pretrained=True)
+    return _encoder(files, network, preprocess)
+
+
+def load_image_tower(name: str, revision: str | None = None) -> FrozenEncoder:
     """The image tower alone. The text tower's part of a safetensors file is only hashed, to identify the model.
 
     open_clip must convert any other file, and so loads it whole before the text tower is dropped.
     """
-    whole = _mapped(*(resolved := _resolve(name))) or _whole(*resolved)
+    files = _fetch(name, revision)
+    whole = _mapped(files) or _whole(files)
     network: Any = whole.network
     if type(network) not in (open_clip.CLIP, open_clip.CustomTextCLIP):  # Others do more than call their tower.
         return whole
@@ -50,19 +75,20 @@ def load_image_tower(name: str) -> FrozenEncoder:
 
 
 def save(name: str, encoder: FrozenEncoder, folder: Path) -> tuple[str, Path]:
+    assert encoder.origin is not None
     config = {"model_cfg": encoder.settings["model"], "preprocess_cfg": encoder.settings["preprocess"]}
     if config["model_cfg"]["text_cfg"].get("hf_model_name"):
         raise FewShotError(f"The text tower of {name} is built from the hub, and cannot be copied into a model.")
     if config["model_cfg"]["text_cfg"].get("hf_tokenizer_name"):
         open_clip.get_tokenizer(_resolve(name)[0]).save_pretrained(folder)
-    write_json(folder / "open_clip_config.json", config)
-    save_weights(encoder.network, folder / "open_clip_model.safetensors")
+    write_json(folder / _CONFIG, config)
+    write_weights(encoder.origin.read_weights(), folder / _WEIGHTS)
     return "open_clip:local-dir", folder
 
 
-def _mapped(model_name: str, weights: str | None) -> FrozenEncoder | None:
+def _mapped(files: _Files) -> FrozenEncoder | None:
     """The model with its weights mapped from their file, or None unless that holds exactly the network's tensors."""
-    file = _checkpoint(model_name, weights)
+    file = files.checkpoint
     if file is None or file.suffix != ".safetensors":
         return None
     disabled = logging.root.manager.disable
@@ -70,7 +96,7 @@ def _mapped(model_name: str, weights: str | None) -> FrozenEncoder | None:
     try:
         with torch.device("meta"):
             network, _, preprocess = open_clip.create_model_and_transforms(
-                model_name, pretrained=weights, device="meta", load_weights=False, pretrained_text=False
+                **files.arguments, device="meta", load_weights=False, pretrained_text=False
             )
     finally:
         logging.disable(disabled)
@@ -82,24 +108,37 @@ def _mapped(model_name: str, weights: str | None) -> FrozenEncoder | None:
     computed = [x for module in network.visual.modules() for x in (*module.buffers(False), *vars(module).values())]
     if any(isinstance(x, Tensor) and x.is_meta for x in computed):  # Such as a table of rotations, which no file holds.
         return None
-    return _encoder(model_name, network, preprocess)
+    return _encoder(files, network, preprocess)
 
 
-def _checkpoint(model_name: str, weights: str | None) -> Path | None:
+def _fetch(name: str, revision: str | None) -> _Files:
+    """Download the model's files here, since open_clip itself can ask for no revision but the newest."""
+    model_name, weights = _resolve(name)
     schema, _, place = model_name.partition(":")
     if schema == "local-dir":
-        file = Path(place, "open_clip_model.safetensors")  # Of several, open_clip takes this one.
-        return file if file.is_file() else None
+        file = Path(place, _WEIGHTS)  # Of several, open_clip takes this one.
+        return _Files(model_name, {"model_name": model_name}, file if file.is_file() else None)
     if schema == "hf-hub":
-        return Path(download_pretrained_from_hf(place))
+        revision = revision_of(Path(download_pretrained_from_hf(place, _CONFIG, revision)))
+        file = Path(download_pretrained_from_hf(place, revision=revision))
+        return _Files(model_name, {"model_name": f"local-dir:{file.parent}"}, file, revision)
+
     tag = open_clip.get_pretrained_cfg(model_name, weights)
-    return Path(open_clip.download_pretrained(tag) if tag else str(weights))
+    if not tag.get("hf_hub") or "file" in tag:
+        file = Path(open_clip.download_pretrained(tag) if tag else str(weights))
+        return _Files(model_name, {"model_name": model_name, "pretrained": weights}, file)
+    repository, _, file_name = tag["hf_hub"].rpartition("/")
+    file = Path(download_pretrained_from_hf(repository, file_name or None, revision))
+    # Given a file in place of the tag, open_clip would forget the tag's preprocessing.
+    preprocessing = {f"image_{key}": tag.get(key) for key in ("mean", "std", "interpolation", "resize_mode")}
+    arguments = {"model_name": model_name, "pretrained": str(file), **preprocessing}
+    return _Files(model_name, arguments, file, revision_of(file))
 
 
-def _encoder(model_name: str, network: Any, preprocess: Any) -> FrozenEncoder:
+def _encoder(files: _Files, network: Any, preprocess: Any) -> FrozenEncoder:
     @functools.cache
     def tokenizer() -> Any:
-        return open_clip.get_tokenizer(model_name)
+        return open_clip.get_tokenizer(files.name)
 
     def tokenize(sentences: Sequence[str]) -> Tensor:
         return tokenizer()(list(sentences))
@@ -110,14 +149,18 @@ def _encoder(model_name: str, network: Any, preprocess: Any) -> FrozenEncoder:
             return text_without_padding(network, tokens)
         return network.encode_text(tokens)
 
+    preprocessing = open_clip.get_model_preprocess_cfg(network)
+    size = preprocessing["size"]  # Versions of open_clip give a square's as one number or as two.
     settings = {
-        "preprocess": open_clip.get_model_preprocess_cfg(network),
-        "model": open_clip.get_model_config(model_name),
+        "preprocess": preprocessing | {"size": [size, size] if isinstance(size, int) else list(size)},
+        "model": open_clip.get_model_config(files.arguments["model_name"]),
     }
     if "naflex" in str(settings["model"]).lower():  # From a folder or the hub, whose name need not say so.
         raise FewShotError(NAFLEX)
     _take_shortcuts(network.visual)
-    return FrozenEncoder(network, preprocess, channels_last(network.encode_image), settings, text_features, tokenize)
+    origin = Origin(functools.partial(as_in_checkpoint, network, files.checkpoint), settings, files.revision)
+    image_features = channels_last(network.encode_image)
+    return FrozenEncoder(network, preprocess, image_features, settings, text_features, tokenize, origin)
 
 
 def _take_shortcuts(tower: nn.Module) -> None:

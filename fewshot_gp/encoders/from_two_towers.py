@@ -13,9 +13,9 @@ from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError
 
 
-def load(name: str) -> FrozenEncoder:
+def load(name: str, revision: str | None = None) -> FrozenEncoder:
     """Its images' features are those of `hf:`, and share their cache."""
-    encoder = from_transformers.load(name)
+    encoder = from_transformers.load(name, revision)
     network: Any = encoder.network
     if not hasattr(network, "get_text_features"):
         raise FewShotError(f"It has no text tower. Write hf:{name}.")
@@ -23,7 +23,7 @@ def load(name: str) -> FrozenEncoder:
     def tokenize(sentences: Sequence[str]) -> Tensor:
         length = network.config.text_config.max_position_embeddings  # SigLIP reads the last place, padding or not.
         options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-        return _tokenizer(name)(list(sentences), **options)["input_ids"]
+        return _tokenizer(name, encoder.revision)(list(sentences), **options)["input_ids"]
 
     def text_features(sentences: Sequence[str]) -> Tensor:
         return from_transformers.pooled(network.get_text_features(input_ids=tokenize(sentences).to(network.device)))
@@ -33,10 +33,12 @@ def load(name: str) -> FrozenEncoder:
 
 
 def save(name: str, encoder: FrozenEncoder, folder: Path) -> tuple[str, Path]:
-    _tokenizer(name).save_pretrained(folder)
+    _tokenizer(name, encoder.revision).save_pretrained(folder)
     return "hf_clip", from_transformers.save(name, encoder, folder)[1]
 
 
 @functools.cache
-def _tokenizer(name: str) -> Any:
-    return PreTrainedTokenizerFast.from_pretrained(str(Path(name).expanduser()) if name[0] == "~" else name)
+def _tokenizer(name: str, revision: str | None) -> Any:
+    place = str(Path(name).expanduser()) if name.startswith("~") else name
+    # transformers 5 saves the extra special tokens as a list, which version 4 cannot read. tokenizer.json has them too.
+    return PreTrainedTokenizerFast.from_pretrained(place, revision=revision, extra_special_tokens={})

@@ -1,20 +1,20 @@
 """What every frozen encoder offers."""
 
 import functools
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from fewshot_gp._util.files import value_digest
+from fewshot_gp.encoders.former_hashes import former_fingerprints, former_weights_digests
+from fewshot_gp.encoders.identity import Identity, Origin, Weights, digest_of_weights, without_indices
 from fewshot_gp.encoders.images import ImageFormat
 from fewshot_gp.encoders.settings import keep_first_layers_exact
+from fewshot_gp.records import EncoderRecord
 
 NAFLEX = (
     "It is a NaFlex model, which takes images of any shape as lists of patches, and those are not supported. "
@@ -25,18 +25,6 @@ NAFLEX = (
 def channels_last(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """`forward`, given its pixels in the memory layout that convolutions run fastest on."""
     return lambda pixels: forward(pixels.contiguous(memory_format=torch.channels_last))
-
-
-def digest_of_weights(weights: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for key, tensor in sorted(weights.items()):
-        digest.update(f"{key}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def save_weights(network: nn.Module, file: Path) -> None:
-    safetensors.torch.save_file({key: x.cpu().contiguous() for key, x in network.state_dict().items()}, file)
 
 
 @dataclass
@@ -50,6 +38,8 @@ class FrozenEncoder:
         settings: Whatever else decides the features, the preprocessing above all, as JSON values.
         text_features: N sentences to embeddings [N, D] in the images' space; None without a text tower.
         tokenize: N sentences to that tower's tokens, [N, its length].
+        origin: The files that it was loaded from. With one, `settings` must also decide the architecture. Without one,
+            it is identified by its parameters' names in memory and by its printed layers.
     """
 
     network: nn.Module
@@ -58,21 +48,62 @@ class FrozenEncoder:
     settings: dict[str, Any]
     text_features: Callable[[Sequence[str]], Tensor] | None = None
     tokenize: Callable[[Sequence[str]], Tensor] | None = None
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False)
         keep_first_layers_exact(self.network)
+        if self.origin is not None:
+            self.identity = self._identify()  # At once, since its files may be replaced later.
 
     @functools.cached_property
+    def identity(self) -> Identity:
+        """The hashes by which saved models and the feature cache recognise it."""
+        return self._identify()
+
+    @property
     def weights_digest(self) -> str:
-        """The SHA-256 of all weights and buffers, whichever file they came from."""
-        return digest_of_weights(self.network.state_dict())
+        """The SHA-256 of its weights, whichever file they came from."""
+        return self.identity.weights_digest
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """Equal for two encoders only if they give the same features."""
-        # The printed layers tell apart networks that share weights but not, say, their activation.
-        return value_digest([self.weights_digest, repr(self.network), self.settings])
+        """A hash that is equal for two encoders only if they give the same features."""
+        return self.identity.fingerprint
+
+    @property
+    def former_fingerprints(self) -> tuple[str, ...]:
+        """The keys under which earlier releases may have cached its features."""
+        return self.identity.former_fingerprints
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the hub repository that it came from, if it came from one."""
+        return self.identity.revision
+
+    def record(self, name: str) -> EncoderRecord:
+        """Return what a saved model keeps of this encoder, which was loaded as `name`."""
+        return EncoderRecord(name, self.weights_digest, self.revision, self.identity.former_weights_digests)
+
+    def _identify(self) -> Identity:
+        if self.origin is None:
+            checkpoint: Weights = self.network.state_dict()
+            weights = checkpoint
+            digest = digest_of_weights(weights)
+            # The printed layers tell apart networks that share weights but not, say, their activation.
+            fingerprint = value_digest([digest, repr(self.network), self.settings])
+            reported = self.settings
+            revision = None
+        else:
+            checkpoint = self.origin.read_weights()
+            weights = without_indices(checkpoint)
+            digest = digest_of_weights(weights)
+            fingerprint = value_digest([digest, self.settings])
+            reported = self.origin.library_settings
+            revision = self.origin.revision
+        digests = former_weights_digests(self.network, checkpoint, {digest: weights})
+        fingerprints = former_fingerprints(self.network, digests, reported, self.settings)
+        return Identity(digest, fingerprint, revision, digests, fingerprints)
 
     @functools.cached_property
     def side(self) -> int | None:
@@ -86,7 +117,7 @@ class FrozenEncoder:
     def image_tower(self, tower: nn.Module, image_features: Callable[[Tensor], Tensor]) -> "FrozenEncoder":
         """Only `tower`, the part of the network that images go through. It keeps the whole one's digests."""
         part = FrozenEncoder(tower, self.preprocess, image_features, self.settings)
-        vars(part).update(weights_digest=self.weights_digest, fingerprint=self.fingerprint)
+        part.identity = self.identity
         return part
 
 

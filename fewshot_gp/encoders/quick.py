@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, gelu, interpolate, layer_norm, linear, scaled_dot_product_attention
 
 from fewshot_gp.encoders.backbones import IMAGENET_MEAN, IMAGENET_STD
-from fewshot_gp.encoders.frozen import FrozenEncoder, digest_of_weights
+from fewshot_gp.encoders.former_hashes import as_renamed
+from fewshot_gp.encoders.frozen import FrozenEncoder
+from fewshot_gp.encoders.identity import Weights, digest_of_weights
 from fewshot_gp.encoders.registry import ALIASES, split_tap, with_shared_taps
 from fewshot_gp.encoders.shortcuts import quick_gelu_in_place
 from fewshot_gp.records import EncoderRecord
-
-Weights = Mapping[str, Tensor]
 
 _SIDE, _HEAD_WIDTH = 224, 64
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -118,6 +118,7 @@ class _Known(NamedTuple):
     file: str
     build: Callable[[Weights], nn.Module]
     preprocess: Callable[[Image.Image], Tensor]
+    model_type: str | None = None
 
 
 _KNOWN = {
@@ -134,20 +135,9 @@ _KNOWN = {
         "model.safetensors",
         _dinov2,
         functools.partial(_preprocess, 256, int, (IMAGENET_MEAN, IMAGENET_STD)),
+        "dinov2",
     )
 }
-
-
-def _as_loaded(weights: Weights) -> Weights:
-    """Under the names that transformers has given them since its version 5. A digest covers the names too."""
-    for part, name in {
-        "attention.query": "q",
-        "attention.key": "k",
-        "attention.value": "v",
-        "output.dense": "o",
-    }.items():
-        weights = {key.replace(f".attention.{part}.", f".attention.{name}_proj."): x for key, x in weights.items()}
-    return weights
 
 
 def quick_towers(records: Sequence[EncoderRecord], folders: Mapping[str, Path]) -> list[FrozenEncoder] | None:
@@ -160,14 +150,17 @@ def quick_towers(records: Sequence[EncoderRecord], folders: Mapping[str, Path]) 
 
     for record in (record for record in records if record.name in bases):
         known, folder = _KNOWN[ALIASES.get(record.name, record.name)], folders.get(record.name)
-        file = folder / known.file if folder else try_to_load_from_cache(known.repository, known.file)
-        if not isinstance(file, str | Path) or not Path(file).is_file():
+        if folder is None:
+            file = try_to_load_from_cache(known.repository, known.file, revision=record.revision)
+        else:
+            file = str(folder / known.file)
+        if not isinstance(file, str) or not Path(file).is_file():
             return None
         try:
             weights = {key: x.float() for key, x in safetensors.torch.load_file(file).items()}
         except safetensors.SafetensorError:  # The library's own loader says what is wrong.
             return None
-        if all(digest_of_weights(x) != record.weights_sha256 for x in (_as_loaded(weights), weights)):
+        if all(digest_of_weights(x) != record.weights_sha256 for x in (weights, as_renamed(weights, known.model_type))):
             return None
         network = known.build(weights)
         towers[record.name] = FrozenEncoder(network, known.preprocess, network, {})

@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.encoders.presets import PRESETS
 from fewshot_gp.encoders.taps import TAPS, Tapped
 from fewshot_gp.errors import FewShotError, brief, suggestion
+from fewshot_gp.records import EncoderRecord
+
+log = logging.getLogger(__name__)
 
 _RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
@@ -52,7 +56,7 @@ RESERVED = {*_SHIPPED, *_RESNETS, *ALIASES, *PUBLISHED_RESNET50S, "frozen"}
 OTHER_ENCODERS = ", or choose other encoders with --data.encoders"
 
 _MOST_KEPT = 6
-_kept: dict[tuple[str, Path | None, bool], FrozenEncoder] | None = None
+_kept: dict[tuple[str, Path | None, bool, str | None], FrozenEncoder] | None = None
 
 
 @contextmanager
@@ -142,32 +146,49 @@ def _has_text_tower(name: str, loader: str) -> bool:
     return load_encoder(name).text_features is not None
 
 
+def revisions_of(records: Sequence[EncoderRecord]) -> dict[str, str]:
+    """Return the hub revisions of a saved model's encoders, as `load_encoder` takes them."""
+    return {_full_name(record.name): record.revision for record in records if record.revision is not None}
+
+
+def _full_name(name: str) -> str:
+    """Return the name of the network that an encoder or a tap runs, with any alias written out."""
+    base = split_tap(name)[1]
+    return ALIASES.get(base, base)
+
+
 def load_encoder(
     name: str,
     cache_dir: Path | None = None,
     download: bool = True,
     remedy: str = OTHER_ENCODERS,
     text: bool = True,
+    revisions: Mapping[str, str] | None = None,
 ) -> FrozenEncoder:
     """The encoder with its pre-trained weights, on the CPU. It is an error if they cannot be had.
 
     `cache_dir` and `download` are for the published ResNets. The libraries keep their weights in their own cache.
     Without `text`, a loader that has a `load_image_tower` leaves out the text tower.
+    `revisions` come from `revisions_of`. An encoder that has none there is loaded at the hub's newest.
     """
     if split_tap(name)[0]:
-        return load_encoders([name], cache_dir, download, remedy, False)[0]
+        return load_encoders([name], cache_dir, download, remedy, False, revisions=revisions)[0]
+    revision = (revisions or {}).get(_full_name(name))
     if _kept is None:
-        return _load(name, cache_dir, download, remedy, text)
-    key = name, cache_dir if name in PUBLISHED_RESNET50S else None, text
-    _kept[key] = _kept.pop(key) if key in _kept else _load(name, cache_dir, download, remedy, text)
+        return _load(name, cache_dir, download, remedy, text, revision)
+    key = name, cache_dir if name in PUBLISHED_RESNET50S else None, text, revision
+    _kept[key] = _kept.pop(key) if key in _kept else _load(name, cache_dir, download, remedy, text, revision)
     if len(_kept) > _MOST_KEPT:
         del _kept[next(iter(_kept))]
     return _kept[key]
 
 
-def load_encoders(names: Sequence[str], *options: Any) -> list[FrozenEncoder]:
-    """`load_encoder` of each, with its `options`."""
-    return with_shared_taps(names, lambda name: load_encoder(name, *options))
+def load_encoders(
+    names: Sequence[str], *options: Any, revisions: Mapping[str, str] | None = None
+) -> list[FrozenEncoder]:
+    """Call `load_encoder` for each name, with the same `options` and `revisions`."""
+    load_one = functools.partial(load_encoder, revisions=revisions)
+    return with_shared_taps(names, lambda name: load_one(name, *options))
 
 
 def with_shared_taps(names: Sequence[str], load_one: Callable[[str], FrozenEncoder]) -> list[FrozenEncoder]:
@@ -186,7 +207,9 @@ def with_shared_taps(names: Sequence[str], load_one: Callable[[str], FrozenEncod
     return [load(*pair) for pair in pairs]
 
 
-def _load(name: str, cache_dir: Path | None, download: bool, remedy: str, text: bool) -> FrozenEncoder:
+def _load(
+    name: str, cache_dir: Path | None, download: bool, remedy: str, text: bool, revision: str | None
+) -> FrozenEncoder:
     library, model = parse_name(name)
     if source := PUBLISHED_RESNET50S.get(name):
         cache_dir = cache_dir or default_cache_dir()
@@ -195,8 +218,17 @@ def _load(name: str, cache_dir: Path | None, download: bool, remedy: str, text: 
     # transformers would otherwise download and run compiled kernels.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     loader = importlib.import_module(entry) if isinstance(entry := LOADERS[library], str) else entry
+    load = loader.load if text else getattr(loader, "load_image_tower", loader.load)
+    if revision is not None:
+        try:
+            return load(model, revision)
+        except Exception as error:  # The libraries raise many types for a revision that is gone or out of reach.
+            log.warning(
+                f"The model was fitted with revision {revision[:12]} of {name}, which cannot be loaded "
+                f"({brief(error, 120)}). The newest one at hand is tried, and is used only if it has the same weights."
+            )
     try:
-        return (loader.load if text else getattr(loader, "load_image_tower", loader.load))(model)
+        return load(model)
     except FewShotError as error:
         raise FewShotError(f"Cannot load the encoder {name}. {error}") from error
     except Exception as error:  # The libraries raise many types for a bad name, a bad file or no network.

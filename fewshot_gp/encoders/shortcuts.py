@@ -1,4 +1,4 @@
-"""Less work for the same features. None changes a weight or a printed layer, so fingerprints stay."""
+"""Less work for the same features. None changes a weight or a printed layer, so no hash changes."""
 
 import copy
 from typing import Any

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
-from fewshot_gp._util.files import value_digest
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError
 
@@ -34,8 +33,14 @@ def image_tower(network: nn.Module) -> Any:
 def transformer_blocks(tower: nn.Module) -> list[nn.Module]:
     """Empty, unless it is one stack of blocks with attention."""
     lists = [x for x in tower.modules() if isinstance(x, nn.ModuleList | nn.Sequential) and len({*map(type, x)}) == 1]
-    stacks = [x for x in lists if any(name.endswith(("attn", "attention")) for name, _ in x[0].named_children())]
+    stacks = [x for x in lists if _has_attention(x[0])]
     return list(stacks[0]) if len(stacks) == 1 else []
+
+
+def _has_attention(block: nn.Module) -> bool:
+    """Go by the children's classes as well as by their names, since libraries rename them."""
+    names = [text.lower() for name, child in block.named_children() for text in (name, type(child).__name__)]
+    return any(name.endswith(("attn", "attention")) for name in names)
 
 
 def _layers(network: nn.Module) -> Tap:
@@ -107,14 +112,12 @@ class Tapped:
     def tap(self, kind: str) -> FrozenEncoder:
         self._taps[kind], found = TAPS[kind](self._base.network), self._reading(kind)
         found.text_features = found.tokenize = None
-        vars(found).update(
-            {key: value_digest([getattr(found, key), kind]) for key in ("weights_digest", "fingerprint")}
-        )
+        found.identity = self._base.identity.of_tap(kind)
         return found
 
     def _reading(self, kind: str) -> FrozenEncoder:
-        self._base.fingerprint  # noqa: B018  (hashed once, for all copies)
         found = copy.copy(self._base)
+        found.identity = self._base.identity  # It is hashed once, for all copies.
         found.image_features = partial(self._features, kind)
         return found
 
@@ -132,11 +135,12 @@ class Tapped:
     def _run(self, pixels: Tensor) -> dict[str, Tensor]:
         seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
-        def keep(module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-            seen[module] = inputs[0], output[0] if isinstance(output, tuple) else output
+        def keep(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+            first_input = args[0] if args else next(iter(keywords.values()))
+            seen[module] = first_input, output[0] if isinstance(output, tuple) else output
 
         with ExitStack() as hooks:
             for module in {module for tap in self._taps.values() for module in tap.modules}:
-                hooks.enter_context(module.register_forward_hook(keep))
+                hooks.enter_context(module.register_forward_hook(keep, with_kwargs=True))
             own = self._base.image_features(pixels)
         return {"": own} | {kind: tap.read([seen[x] for x in tap.modules]) for kind, tap in self._taps.items()}

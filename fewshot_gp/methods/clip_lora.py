@@ -57,7 +57,8 @@ class CLIPLoRA(FrozenFeatureMethod):
 
     @cached_property
     def clip(self) -> FrozenEncoder:
-        return load_encoder(self.data.source.encoders[0].name, self.data.cache_dir, self.data.download)
+        data = self.data
+        return load_encoder(data.source.encoders[0].name, data.cache_dir, data.download, revisions=data.revisions)
 
     def build_tuner(self, train: Examples, validation: Examples | None, seed: int) -> LowRankTuner:
         source, encoding = self.data.source, self.data.encoding

@@ -21,6 +21,7 @@ from fewshot_gp.data.episodic.augmentation import AugmentationName
 from fewshot_gp.data.outliers import UNKNOWN
 from fewshot_gp.encoders.backbones import Head, InputFormat, build_backbone, frozen_encoder, is_pretrained, is_timm
 from fewshot_gp.encoders.images import ImageFormat
+from fewshot_gp.encoders.registry import revisions_of
 from fewshot_gp.errors import FewShotError, listing, require_at_least, require_positive
 from fewshot_gp.evaluation.callbacks import Outcome
 from fewshot_gp.evaluation.metrics import checked
@@ -103,6 +104,7 @@ class EpisodicMethod(Method, Generic[P]):
         if saved is not None:
             data.stages = "val", "test"
             data.follow(saved.encoding)
+            data.revisions = revisions_of(saved.encoders)
 
     def fetch(self) -> None:
         if is_pretrained(self.backbone):

@@ -187,7 +187,7 @@ class EpisodicData(FewShotData):
         for entry in self.outliers.values():
             self._read_outliers(entry)
         if isinstance(self.stores, FeatureStores):
-            load_encoder(self.stores.encoder, self.cache_dir, self.download)
+            load_encoder(self.stores.encoder, self.cache_dir, self.download, revisions=self.revisions)
 
     def _load(self, device: torch.device) -> None:
         if "train" in self.stages:

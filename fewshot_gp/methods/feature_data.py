@@ -17,6 +17,7 @@ from fewshot_gp.data.outliers import name_outliers
 from fewshot_gp.data.own.images import MISLABELLED, Finding, OwnImages
 from fewshot_gp.data.own.screening import content_key
 from fewshot_gp.encoders.framing import Frame
+from fewshot_gp.encoders.registry import revisions_of
 from fewshot_gp.encoders.settings import Precision
 from fewshot_gp.errors import FewShotError, listing, require_at_least
 from fewshot_gp.methods.data import Answer, Batches, FewShotData
@@ -144,6 +145,7 @@ class FeatureData(FewShotData):
         """For a model that is fitted already. Its class embeddings, if it has any, replace the prompts."""
         self._fits = self.wants_validation = False
         self.follow(model.encoding)
+        self.revisions = revisions_of(model.encoders)
         self.source.text_embeddings = None if model.text_embeddings is None else model.text_embeddings.cpu()
         if model.images and model.prior_encoder is None:  # Whatever its encoders could give today.
             self.source.prior_encoder = None

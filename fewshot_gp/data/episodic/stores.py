@@ -122,7 +122,7 @@ class FeatureStores(EpisodeStores):
 
     def fill(self, splits: Mapping[str, Split], data: DataContext, device: torch.device) -> None:
         (encoder,) = data.cached_encoders([self.encoder], device, _ENCODER_BATCH)
-        self.encoders = [EncoderRecord(self.encoder, encoder.encoder.weights_digest)]
+        self.encoders = [encoder.encoder.record(self.encoder)]
         self.arrays = {
             stage: encoder.images(split.paths, digest_files(split.paths, data.workers)).numpy()
             for stage, split in splits.items()

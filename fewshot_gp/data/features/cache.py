@@ -29,10 +29,17 @@ class FeatureCache:
     The cache is a folder of shards, each holding `keys` (uint8 [N, 32]) and `features` ([N, D]). A shard is named
     for its checksum, appears by a rename and never changes. So parallel runs need no lock, and a killed run keeps
     the shards that it finished. Those of release 0.1.0 have other names, and are checked for finite values alone.
+
+    Args:
+        cache_dir: The folder of all caches.
+        fingerprint: The hash of whatever decides the rows. It names their folder.
+        former: The hashes that earlier releases used for the same rows. Their folders are read, and never added to.
     """
 
-    def __init__(self, cache_dir: Path, fingerprint: str) -> None:
-        self.folder = cache_dir / f"features-v{FORMAT_VERSION}" / fingerprint[:32]
+    def __init__(self, cache_dir: Path, fingerprint: str, former: Iterable[str] = ()) -> None:
+        root = cache_dir / f"features-v{FORMAT_VERSION}"
+        self.folder = root / fingerprint[:32]
+        self._folders = {self.folder, *(root / name[:32] for name in former)}
         self._prefixes: dict[Path, np.ndarray] = {}
         self._index: _Index | None = None
         self._checked: set[Path] = set()
@@ -69,7 +76,8 @@ class FeatureCache:
         self._index = None
 
     def _read_index(self) -> "_Index":
-        for shard in set(self.folder.glob("*.safetensors")) - self._prefixes.keys():
+        present = {shard for folder in self._folders for shard in folder.glob("*.safetensors")}
+        for shard in present - self._prefixes.keys():
             self._prefixes[shard] = np.empty(0, np.uint64)
             with self._reading(shard), safe_open(shard, framework="np") as content:
                 self._prefixes[shard] = _prefixes(content.get_tensor("keys"))

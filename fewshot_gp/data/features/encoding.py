@@ -104,8 +104,13 @@ class CachedEncoder:
         return f"{self.name}: {counts}. The precision is {self.settings.precision}."
 
     def _cache(self, kind: str, *more: str) -> FeatureCache:
-        key = value_digest([self.encoder.fingerprint, kind, READER_VERSION, *more])
-        return self._caches.setdefault(key, FeatureCache(self.cache_dir, key))
+        def key_of(fingerprint: str) -> str:
+            return value_digest([fingerprint, kind, READER_VERSION, *more])
+
+        key = key_of(self.encoder.fingerprint)
+        if key not in self._caches:
+            self._caches[key] = FeatureCache(self.cache_dir, key, map(key_of, self.encoder.former_fingerprints))
+        return self._caches[key]
 
     @torch.no_grad()
     def _encode(self, batch: Sequence[Any], sources: Sequence[object], encode: Callable, fill: bool) -> Tensor:

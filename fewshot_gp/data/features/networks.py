@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from fewshot_gp._util.files import read_versioned, value_digest, write_json
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.encoders.quick import quick_towers
-from fewshot_gp.encoders.registry import OTHER_ENCODERS, load_encoders, with_plain_gelu
+from fewshot_gp.encoders.registry import OTHER_ENCODERS, load_encoders, revisions_of, with_plain_gelu
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.records import EncoderRecord
 from fewshot_gp.saved import SavedModel
@@ -24,6 +24,7 @@ class Signature(NamedTuple):
 
     fingerprint: str
     side: int | None
+    former_fingerprints: tuple[str, ...]
 
 
 @dataclass
@@ -31,7 +32,8 @@ class Networks:
     """The encoders called `names`. With a `model`, they must pass as its own whenever they are loaded.
 
     The cache remembers the signature of each name and weights, so images that it holds need no network at all.
-    `copies` has the names of those that lie in the model's own folder.
+    `copies` has the names of those that lie in the model's own folder. `revisions` are the hub revisions to load
+    without a `model`, which has its own. `as_saved` has the model's records as they were before they were loaded.
     """
 
     names: Sequence[str]
@@ -43,18 +45,32 @@ class Networks:
     has_text: bool = False
     plain_gelu: bool = False
     copies: Mapping[str, str] | None = None
+    revisions: Mapping[str, str] | None = None
+    as_saved: Sequence[EncoderRecord] = ()
 
     def load(self, text: bool = False) -> list[FrozenEncoder]:
         """Their image towers, or with `text` the whole networks."""
         if not self.loaded or (text and not self.has_text):
-            loaded = load_encoders(self.sources(), self.cache_dir, self.download, self.remedy, text)
+            revisions = self.revisions if self.model is None else revisions_of(self.model.encoders)
+            options = self.cache_dir, self.download, self.remedy, text
+            loaded = load_encoders(self.sources(), *options, revisions=revisions)
             if self.model is not None:
-                self.model.require_encoders(records := self._records(loaded))
-                self.model.encoders = records  # Under the names that they now have.
+                self._update_records(self.model, self._records(loaded))
             if self._adapted is not None:
                 loaded = [*map(self._adapted, loaded)]
             self.loaded, self.has_text = loaded, text
         return self.loaded
+
+    def _update_records(self, model: SavedModel, found: list[EncoderRecord]) -> None:
+        """Check the loaded encoders, and give the model their present names and hashes."""
+        model.require_encoders(found)
+        self.as_saved = self.as_saved or model.encoders
+        updated = []
+        for saved, record in zip(model.encoders, found, strict=True):
+            if record.revision is None and record.name == saved.name:  # A copy in the model's folder has none.
+                record = replace(record, revision=saved.revision)
+            updated.append(record)
+        model.encoders = updated
 
     def sources(self) -> list[str]:
         """The names that they are loaded by."""
@@ -83,18 +99,27 @@ class Networks:
 
     def remember(self) -> None:
         """Write down the signatures of networks that have been loaded."""
-        for record, encoder in zip(self._records(self.loaded), self.loaded, strict=True):
-            signature = Signature(encoder.fingerprint, encoder.side)
-            if not self._adapted and self._recall(record) != signature:
-                write_json(self._file(record), {"format_version": FORMAT_VERSION, **signature._asdict()})
+        if self._adapted:
+            return
+        for number, record in enumerate(self._records(self.loaded)):
+            encoder = self.loaded[number]
+            signature = Signature(encoder.fingerprint, encoder.side, encoder.former_fingerprints)
+            self._write(record, signature)
+            if self.as_saved:  # An older model's file keeps its former hash, and is looked up by that.
+                self._write(replace(record, weights_sha256=self.as_saved[number].weights_sha256), signature)
+
+    def _write(self, record: EncoderRecord, signature: Signature) -> None:
+        if self._recall(record) != signature:
+            write_json(self._file(record), {"format_version": FORMAT_VERSION, **signature._asdict()})
 
     def _records(self, encoders: list[FrozenEncoder]) -> list[EncoderRecord]:
-        return [EncoderRecord(name, x.weights_digest) for name, x in zip(self.names, encoders, strict=False)]
+        return [encoder.record(name) for name, encoder in zip(self.names, encoders, strict=False)]
 
     def _recall(self, record: EncoderRecord) -> Signature | None:
         try:
             content = read_versioned(self._file(record), FORMAT_VERSION)
-            return Signature(str(content["fingerprint"]), content["side"] and int(content["side"]))
+            former = tuple(map(str, content.get("former_fingerprints", ())))
+            return Signature(str(content["fingerprint"]), content["side"] and int(content["side"]), former)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (FewShotError, OSError, KeyError, TypeError, ValueError) as error:

@@ -161,7 +161,7 @@ class ImageSource(FeatureSource):
     def fetch(self, data: DataContext, training: bool) -> None:
         self.classes = list(self._choose_images(data, Request(training, 1, 0, lambda size: None))["train"].classes)
         for position, name in enumerate(self.encoder_names):
-            text_features = load_encoder(name, data.cache_dir, data.download).text_features
+            text_features = load_encoder(name, data.cache_dir, data.download, revisions=data.revisions).text_features
             if position == self.prior_encoder and text_features and self.text_embeddings is None:
                 text_features(self._prompts(data, self.classes)[0][:1])  # Some tokenizers are downloads of their own.
 
@@ -237,7 +237,7 @@ class ImageSource(FeatureSource):
         unknown = [name for name in self.classes if name not in self.known_embeddings]
         class_prompts = self._prompts(data, unknown) if prompted is not None and unknown else []
         encoders = data.cached_encoders(self.encoder_names, device, self.batch_size)
-        self.encoders = [EncoderRecord(x.name, x.encoder.weights_digest) for x in encoders]
+        self.encoders = [x.encoder.record(x.name) for x in encoders]
         crops = {stage: self.train_crops if stage in ("train", "synthetic") else 0 for stage in splits}
         encoded: dict[str, list[Tensor]] = {}
         for count in dict.fromkeys(crops.values()):  # Stages go together, so that only one batch is short.
