@@ -12,7 +12,7 @@ def main(args: list[str] | None = None) -> None:
     add(
         "--labels",
         type=user_path,
-        help="The CSV file to keep the labels in. By default, <the folder's name>-labels.csv.",
+        help="The CSV file to keep the labels in. By default, <its name>-labels.csv beside the folder.",
     )
     add("--out", type=user_path, help="For the model and the predictions. By default, a folder beside the labels.")
     add("--port", type=int, help="On 127.0.0.1. By default 8765, or any free one if that is taken.")

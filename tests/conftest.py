@@ -32,6 +32,7 @@ def _isolated(tmp_path, monkeypatch):
     """Each test has its own working folder and default cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "default-cache")
+    monkeypatch.setattr("platformdirs.user_state_path", lambda name: tmp_path / "default-state")
     torch.manual_seed(0)
 
 

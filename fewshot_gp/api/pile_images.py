@@ -1,11 +1,15 @@
 """Image files as a `Pile`."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewshot_gp._util.progress import progress
 from fewshot_gp.api.classifier import ImageClassifier
@@ -24,61 +28,112 @@ _SCANS_SAMPLED = 200
 
 
 class PileOfImages:
-    """The images, encoded once, through the cache. `options` are `ImageClassifier`'s.
+    """Image files and their features. Each file is encoded once, through the cache.
+
+    Args:
+        paths: The files.
+        fewest: With fewer readable images than this, the pile is refused.
+        options: Those of `ImageClassifier`.
 
     Attributes:
-        paths: The readable ones, in the order of the rows.
-        unreadable: Why each of the others is.
-        scans: How they are read.
-        names: The encoders'.
+        paths: The readable files, in the order of the rows.
+        unreadable: The reason why each of the others cannot be read.
+        scans: How images of more than 8 bits, or of many bands, are read.
+        names: The encoders' names.
     """
 
     def __init__(self, paths: Sequence[Path], fewest: int = 2, **options: Any) -> None:
-        model = ImageClassifier(**options)
+        self._model = model = ImageClassifier(**options)
         admit(len(paths), 0, model.device)
-        encoders = model.frozen_encoders()
-        if (settings := encoders[0].settings).pixel_range is None:
+        self._encoders = model.frozen_encoders()
+        if (settings := self._encoders[0].settings).pixel_range is None:
             sample = paths[:: 1 + len(paths) // _SCANS_SAMPLED]
             settings = replace(
                 settings, pixel_range=range_of(filter(None, (_extent(x, settings.scans) for x in sample)))
             )
-        for encoder in encoders:
+        for encoder in self._encoders:
             encoder.settings = settings
-        self.paths, self.unreadable, parts = list[Path](), dict[Path, str](), []
-        with progress("Encoding", "image", total=len(paths)) as bar:
-            for batch in FeatureStream(encoders).batches(batched(paths, model.batch_size)):
-                self.paths += [x for x, error in zip(batch.items, batch.errors, strict=True) if error is None]
-                self.unreadable |= {x: error for x, error in zip(batch.items, batch.errors, strict=True) if error}
-                parts += [batch.encoded] * bool(batch.encoded)
-                bar.update(len(batch.items))
+        self.paths, self.unreadable, parts = self._encode(paths, lambda: True)
         if len(self.paths) < fewest:
             reasons = "".join(f"\n  {path}: {reason}" for path, reason in list(self.unreadable.items())[:5])
             need = "A pile needs two readable images" if fewest > 1 else "It takes a readable image"
             raise FewShotError(f"{need}, and this has {len(self.paths)}.{reasons}")
-        self._encoded, self.scans = [torch.cat(x) for x in zip(*parts, strict=True)], settings.scans
+        self._encoded = [torch.cat(x) for x in zip(*parts, strict=True)]
+        self.scans = settings.scans
+        self.names = model.encoders
         self._options: dict[str, Any] = options | {"pixel_range": settings.pixel_range}
-        self.names, self._templates = model.encoders, model.templates
-        self._scorer = prior_encoder(model.encoders)
-        self._text = None if self._scorer is None else encoders[self._scorer]
-        self._blank = Pile(self._encoded, middle_layers=middle_layers(model.encoders), device=str(model.device))
+
+    def updated(
+        self, paths: Sequence[Path], unchanged: Collection[Path], is_wanted: Callable[[], bool] = lambda: True
+    ) -> "PileOfImages":
+        """Return a pile of other files, and leave this one as it is.
+
+        Args:
+            paths: All files of the new pile, in the order of its rows.
+            unchanged: Those of them that this pile has too, with the same content. Only the others are encoded.
+            is_wanted: Asked before each batch. Once it is false, the files that are left are dropped.
+        """
+        admit(len(paths), 0, self._model.device)
+        new_paths, unreadable, parts = self._encode([path for path in paths if path not in unchanged], is_wanted)
+        rows = {path: row for row, path in enumerate(self.paths) if path in unchanged}
+        rows |= {path: row for row, path in enumerate(new_paths, len(self.paths))}
+
+        other = copy.copy(self)
+        vars(other).pop("_blank", None)
+        other.paths = [path for path in paths if path in rows]
+        other.unreadable = {path: why for path, why in self.unreadable.items() if path in unchanged} | unreadable
+        order = [rows[path] for path in other.paths]
+        other._encoded = [torch.cat(x)[order] for x in zip(self._encoded, *parts, strict=True)]
+        return other
 
     def features(self, classes: Sequence[str]) -> Features:
-        """With the zero-shot scores of these names as their prior, if an encoder reads text."""
-        prompts = from_templates(self._templates, classes)
-        texts = self._text.class_embeddings(prompts) if self._text and classes else None
-        return Features.with_prior(self._encoded, self._scorer, texts)
+        """Return the features, with the zero-shot scores of these names as their prior if an encoder reads text."""
+        scorer = prior_encoder(self.names)
+        prompts = from_templates(self._model.templates, classes)
+        texts = self._encoders[scorer].class_embeddings(prompts) if scorer is not None and classes else None
+        return Features.with_prior(self._encoded, scorer, texts)
 
     def pile(self, classes: Sequence[str]) -> Pile:
-        """With no label yet."""
+        """Return a `Pile` of the images with these classes, and no label yet."""
         return self._blank.with_classes(classes, self.features(classes).prior)
 
     def classifier(self, classes: Sequence[str], labels: Mapping[int, str]) -> ImageClassifier:
-        """For new images. A class without a label is known by its name, if an encoder can read that."""
+        """Fit a classifier for new images on the labelled rows.
+
+        A class without a label is known by its name, if an encoder can read that.
+        """
         images: dict[str, list[Path]] = {}
         for row, label in labels.items():
             images.setdefault(label, []).append(self.paths[row])
         named = [name for name in classes if name not in images]
         return ImageClassifier(**self._options).fit(images or None, classes=named)
+
+    @cached_property
+    def _blank(self) -> Pile:
+        """The pile without classes. All others share its neighbours, which take long to find."""
+        return Pile(self._encoded, middle_layers=middle_layers(self.names), device=str(self._model.device))
+
+    def _encode(
+        self, paths: Sequence[Path], is_wanted: Callable[[], bool]
+    ) -> tuple[list[Path], dict[Path, str], list[list[Tensor]]]:
+        """Return the readable files, the reasons of the others, and for each batch one [N, D] tensor an encoder."""
+        readable: list[Path] = []
+        unreadable: dict[Path, str] = {}
+        parts: list[list[Tensor]] = []
+        if not paths:
+            return readable, unreadable, parts
+        groups = takewhile(lambda _: is_wanted(), batched(paths, self._model.batch_size))
+        with progress("Encoding", "image", total=len(paths)) as bar:
+            for batch in FeatureStream(self._encoders).batches(groups):
+                for path, error in zip(batch.items, batch.errors, strict=True):
+                    if error is None:
+                        readable.append(path)
+                    else:
+                        unreadable[path] = error
+                if batch.encoded:
+                    parts.append(batch.encoded)
+                bar.update(len(batch.items))
+        return readable, unreadable, parts
 
 
 def _extent(path: Path, scans: Any) -> Any:

@@ -22,18 +22,22 @@ Item = Path | Image.Image | HeldImage
 
 _SINGLE = (str, os.PathLike, Image.Image, np.ndarray, Tensor, bytes, bytearray, memoryview, io.IOBase)
 _NAMED = 3
-# With every name that starts with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
+
+
+def is_litter(name: str) -> bool:
+    """Return whether a file or folder of this name is hidden, or is one that operating systems leave behind."""
+    return name.startswith(".") or name.casefold() in _LITTER
 
 
 def entries(folder: Path) -> Iterator[Path]:
     """What a folder holds, without litter, in an order that no file system decides."""
-    names = (name for name in os.listdir(folder) if not name.startswith(".") and name.casefold() not in _LITTER)  # noqa: PTH208
+    names = (name for name in os.listdir(folder) if not is_litter(name))  # noqa: PTH208
     return (folder / name for name in sorted(names, key=composed))  # Lazily: a path is far larger than a name.
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if path.is_dir() and not _leads_back(path)]
+    return [path for path in entries(folder) if path.is_dir() and not leads_back(path)]
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -44,7 +48,7 @@ def images_under(folder: Path, ignored: Callable[[Path], object] = lambda path: 
     """The images at any depth, through links. `ignored` is called with each file that is no image."""
     for path in entries(folder):
         if path.is_dir():
-            if not _leads_back(path):
+            if not leads_back(path):
                 yield from images_under(path, ignored)
         elif is_image(path):
             yield path
@@ -52,7 +56,7 @@ def images_under(folder: Path, ignored: Callable[[Path], object] = lambda path: 
             ignored(path)
 
 
-def _leads_back(folder: Path) -> bool:
+def leads_back(folder: Path) -> bool:
     """Whether it is a link to a folder that it was reached through, or to one above that."""
     if not folder.is_symlink():
         return False

@@ -1,1 +1,1 @@
-"""The labelling page: its labels on disk, its model, and its server."""
+"""The labelling page: the photos of a folder, their labels on disk, a model that follows them, and the server."""

@@ -1,67 +1,36 @@
-"""The page's routes. They answer only this machine's own browser, and serve only the pile's images."""
+"""The page's routes. They serve the pile's photos, and no other file."""
 
-import io
-import threading
-from pathlib import Path
-from typing import Any
+import mimetypes
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from flask import Flask, Response, abort, jsonify, request
-from PIL import Image
 from werkzeug.exceptions import HTTPException
 
 from fewshot_gp._util.files import value_digest
-from fewshot_gp.encoders.images import read_header, read_image
-from fewshot_gp.errors import FewShotError, choose, explain
-from fewshot_gp.labelling.results import RESULTS
-from fewshot_gp.labelling.session import Change, Conflict, Session
+from fewshot_gp.errors import FewShotError, explain
+from fewshot_gp.labelling.access import guard
+from fewshot_gp.labelling.cards import Cards
+from fewshot_gp.labelling.results import Results
+from fewshot_gp.labelling.session import Change, Session
+from fewshot_gp.labelling.state import Conflict
+from fewshot_gp.labelling.status import status_of, why_unmatched
 
-_MOST_CARDS, _MOST_UNREADABLE = 200, 1000
-_SIDES = {"small": 256, "large": 1024}
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
+T = TypeVar("T")
+
+_MOST_AT_ONCE = 200
+_PATIENCE = 0.3  # Seconds that new suggestions wait for a fit of the newest labels, before the one before it is used.
 
 
-def build_app(session: Session, root: Path, out: Path) -> Flask:
-    """`root` is the pile's folder, and `out` that of its results."""
-    app, images, saving = Flask(__name__), session.images, threading.Lock()
-    # Any port, since a tunnel may have another. Any other name could be made to point here by a stranger's page.
-    app.config |= {"TRUSTED_HOSTS": ["localhost", "127.0.0.1", "[::1]"], "MAX_CONTENT_LENGTH": 2**22}
-    identity = value_digest([str(path.absolute()) for path in images.paths])[:16]
-
-    def given(key: str, kind: Any, within: Any = None) -> Any:
-        within = request.get_json() if within is None else within
-        if not isinstance(within, dict) or not isinstance(value := within.get(key), kind):
-            abort(400, f"The request has no valid {key}.")
-        return value
-
-    def rows(values: list[Any]) -> list[int]:
-        if not all(type(row) is int and 0 <= row < len(images.paths) for row in values):
-            abort(404, "The pile has no such image.")
-        return values
-
-    def count() -> int:
-        return max(0, min(given("count", int), _MOST_CARDS))
-
-    @app.before_request
-    def refuse_strangers() -> None:
-        is_own = request.headers.get("Origin", own := f"{request.scheme}://{request.host}") == own
-        is_opened = request.path == "/" and request.headers.get("Sec-Fetch-Mode") == "navigate"
-        if not is_own or (
-            request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin") and not is_opened
-        ):
-            abort(403, "This page answers only itself.")
-        if request.method == "POST" and given("pile", str) != identity:  # Its images' numbers would mean others.
-            raise Conflict("The server now has other images. Reload the page.")
-
-    @app.after_request
-    def add_headers(response: Response) -> Response:
-        response.headers.update(_HEADERS)
-        response.headers.setdefault("Cache-Control", "no-store")
-        return response
+def build_app(session: Session, secret: str) -> Flask:
+    """Return the web application of a session, which answers under `/<secret>/` alone."""
+    mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers refuse to run.
+    app = Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = 2**22
+    guard(app, secret)
+    results = Results(session)
+    _add_views(app, session, results)
+    _add_actions(app, session, results)
 
     @app.errorhandler(HTTPException)
     @app.errorhandler(FewShotError)
@@ -69,68 +38,151 @@ def build_app(session: Session, root: Path, out: Path) -> Flask:
     def say_why(error: Exception) -> tuple[Response, int]:
         if isinstance(error, HTTPException):
             return jsonify(error=error.description), error.code or 500
-        return jsonify(error=explain(error)), 409 if isinstance(error, Conflict) else 500 if isinstance(
-            error, OSError
-        ) else 422
+        if isinstance(error, OSError):
+            return jsonify(error=explain(error)), 500
+        return jsonify(error=str(error)), 409 if isinstance(error, Conflict) else 422
+
+    return app
+
+
+def _add_views(app: Flask, session: Session, results: Results) -> None:
+    """Add the routes that change nothing."""
 
     @app.get("/")
     def page() -> Response:
         return app.send_static_file("index.html")
 
-    @app.get("/image/<pile>/<any(small, large):size>/<int:row>")
-    def image(pile: str, size: str, row: int) -> Response:
-        """Always as a new JPEG: browsers show no TIFF or HEIC, and a tunnel is slow."""
-        path = images.paths[rows([row if pile == identity else -1])[0]]
-        picture = read_image(path, read_header(path, images.scans).reduction(_SIDES[size] // 2), images.scans)
-        picture.thumbnail((_SIDES[size],) * 2, Image.Resampling.BICUBIC)
-        picture.save(stream := io.BytesIO(), "JPEG", quality=88, comment=b"")
-        return Response(stream.getvalue(), mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
+    @app.get("/image/<any(small, large):size>/<photo_id>")
+    def image(size: str, photo_id: str) -> Response:
+        jpeg = session.pictures.jpeg(session.photo(photo_id), size)
+        # A changed photo gets another id, so a cached picture is never out of date.
+        return Response(jpeg, mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
 
     @app.get("/api/pile")
     def pile() -> Response:
-        unreadable = [[str(path.relative_to(root)), reason] for path, reason in images.unreadable.items()]
-        names = {"title": root.resolve().name, "file": str(session.store.file), "out": str(out)}
+        folder = session.folder
         return jsonify(
-            pile=identity, unreadable=unreadable[:_MOST_UNREADABLE], unreadable_count=len(unreadable), **names
+            id=value_digest([str(folder.root.resolve()), str(folder.label_file.resolve())])[:16],
+            title=folder.root.resolve().name,
+            file=str(folder.label_file),
+            out=str(folder.out),
         )
 
     @app.get("/api/status")
     def status() -> Response:
-        return jsonify(session.status())
+        return jsonify(status_of(session, results))
 
     @app.post("/api/suggest")
     def suggest() -> Response:
-        return jsonify(session.suggestions(count(), rows(given("pending", list))))
+        return jsonify(Cards(session, _PATIENCE).suggested(_count(), set(_texts("pending"))))
 
     @app.post("/api/cards")
     def cards() -> Response:
-        return jsonify(session.cards(rows(given("rows", list))[:_MOST_CARDS]))
+        return jsonify(Cards(session).of_ids(_texts("ids")[:_MOST_AT_ONCE]))
 
     @app.post("/api/grid")
     def grid() -> Response:
-        return jsonify(session.likeliest(given("name", str), count(), rows(given("passed", list))))
+        return jsonify(Cards(session, _PATIENCE).likeliest(_given("name", str), _count()))
 
     @app.post("/api/review")
     def review() -> Response:
-        return jsonify(session.review(count()))
+        part = _given("part", str)
+        if part == "doubted":
+            return jsonify(_one_page(Cards(session, patience=None).doubted()))
+        cards = Cards(session)
+        found = _one_page(cards.for_review(part, _given("name", str | None)))
+        return jsonify(found | {"items": cards.of(found["items"])})
+
+    @app.post("/api/left-out")
+    def left_out() -> Response:
+        found = _one_page(session.snapshot.catalogue.left_out)
+        return jsonify(found | {"items": [[file.name, file.reason] for file in found["items"]]})
+
+    @app.post("/api/unmatched")
+    def unmatched() -> Response:
+        found = _one_page(session.snapshot.unmatched)
+        rows = [[record.path, record.label, why_unmatched(session, record)] for record in found["items"]]
+        return jsonify(found | {"items": rows})
+
+
+def _add_actions(app: Flask, session: Session, results: Results) -> None:
+    """Add the routes that change something. Each answers with the new `status`, and with the `step` to undo it by."""
+
+    def done(**answer: Any) -> Response:
+        return jsonify(status=status_of(session, results), **answer)
 
     @app.post("/api/label")
     def label() -> Response:
         changes = [
-            Change(rows([given("row", int, x)])[0], given("label", str | None, x), given("before", str | None, x))
-            for x in given("changes", list)
+            Change(
+                photo_id=_given("id", str, change),
+                label=_given("label", str | None, change),
+                before=_given("before", str | None, change),
+                is_skipped=bool(_given("is_skipped", bool | None, change)),
+                is_confirmed=bool(_given("is_confirmed", bool | None, change)),
+                may_add_class=bool(_given("may_add_class", bool | None, change)),
+            )
+            for change in _given("changes", list)
         ]
-        session.label(changes, bool(given("skip", bool | None)))
-        return status()
+        return done(**session.label(changes, _given("seen", int))._asdict())
 
-    @app.post("/api/class")
-    def name_class() -> Response:
-        return jsonify(name=session.name_class(given("name", str), given("old", str | None)), status=session.status())
+    @app.post("/api/leave-out")
+    def leave_out() -> Response:
+        session.leave_out(_given("id", str), _given("name", str), _given("is_left_out", bool), _given("seen", int))
+        return done()
+
+    @app.post("/api/add-class")
+    def add_class() -> Response:
+        return done(step=session.add_class(_given("name", str)))
+
+    @app.post("/api/rename-class")
+    def rename_class() -> Response:
+        return done(step=session.rename_class(_given("old", str), _given("name", str), _given("seen", int)))
+
+    @app.post("/api/merge-class")
+    def merge_class() -> Response:
+        return done(step=session.merge_class(_given("old", str), _given("into", str | None), _given("seen", int)))
+
+    @app.post("/api/undo")
+    def undo() -> Response:
+        photos = session.undo(_given("step", str))
+        return done(cards=Cards(session).of(photos[:_MOST_AT_ONCE]))
+
+    @app.post("/api/dismiss")
+    def dismiss() -> Response:
+        with session.lock:
+            session.notices.dismiss(_given("id", int))
+        return done()
 
     @app.post("/api/save")
     def save() -> Response:
-        with saving:
-            place = choose("result", given("kind", str), RESULTS)(images, session.finished(), out, root)
-        return jsonify(place=str(place))
+        results.save(_given("kind", str))
+        return done()
 
-    return app
+
+def _given(key: str, kind: Any, within: Any = None) -> Any:
+    """Return a value of the request's JSON, or of an object `within` it, and refuse one of another type."""
+    within = request.get_json() if within is None else within
+    if not isinstance(within, dict) or not isinstance(within.get(key), kind):
+        abort(400, f"The request has no valid {key}.")
+    return within.get(key)
+
+
+def _texts(key: str) -> list[str]:
+    values = _given(key, list)
+    if not all(isinstance(value, str) for value in values):
+        abort(400, f"The request has no valid {key}.")
+    return values
+
+
+def _count() -> int:
+    return max(1, min(_given("count", int), _MOST_AT_ONCE))
+
+
+def _one_page(items: Sequence[T]) -> dict[str, Any]:
+    """Return the items from the requested `start` on, or the last page if there are no longer so many."""
+    size = _count()
+    start = max(0, _given("start", int))
+    if start >= len(items):
+        start = max(0, len(items) - size)
+    return {"items": items[start : start + size], "start": start, "total": len(items)}

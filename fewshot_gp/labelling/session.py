@@ -1,221 +1,285 @@
-"""The labels, and a model that follows them in a thread of its own, so that no key waits for a fit."""
+"""One run of the labelling page: it keeps the labels, the label file, the folder and the model in step."""
 
+import itertools
 import logging
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
-import numpy as np
-
-from fewshot_gp._util.text import composed, spaced
-from fewshot_gp.api.pile import Pile
-from fewshot_gp.api.pile_images import PileOfImages
 from fewshot_gp.errors import FewShotError, brief
-from fewshot_gp.labelling.store import LabelStore
+from fewshot_gp.labelling.catalogue import Catalogue
+from fewshot_gp.labelling.classes import class_name, same_name
+from fewshot_gp.labelling.fitting import Estimate, Fitter
+from fewshot_gp.labelling.folder import Folder, Photo
+from fewshot_gp.labelling.label_file import ChangedMeanwhile
+from fewshot_gp.labelling.notices import Notices, counted
+from fewshot_gp.labelling.pictures import PhotoChanged, Pictures, require_unchanged
+from fewshot_gp.labelling.snapshot import Snapshot
+from fewshot_gp.labelling.state import Conflict, Fingerprint
+from fewshot_gp.labelling.store import Decision, LabelStore
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 0.5  # Seconds to wait for the newest fit, before the one before it is used.
-_CURVE_POINTS, _LONGEST_NAME, _GUESSES = 200, 200, 9
-
-
-class Conflict(FewShotError):
-    """The page has not seen a change that was made elsewhere."""
+WATCH_SECONDS = 1.0
+_REST_AFTER_SCAN = 20  # A large folder is scanned less often, so that scanning takes a twentieth of the time.
+_SCAN_ATTEMPTS = 5
 
 
 class Change(NamedTuple):
-    """`before` is the label that the page believes the image to have."""
+    """What a tab asks for one photo.
 
-    row: int
+    Attributes:
+        photo_id: The photo that the tab showed.
+        label: The class that it is to have, or None for no label.
+        before: The label that the tab showed it with. If it has another by now, the change is refused.
+        is_skipped: It is never to be suggested.
+        is_confirmed: The user says that the label is right.
+        may_add_class: The user typed the label, so it may be a new class.
+    """
+
+    photo_id: str
     label: str | None
-    before: str | None
+    before: str | None = None
+    is_skipped: bool = False
+    is_confirmed: bool = False
+    may_add_class: bool = False
 
 
-@dataclass
-class Fitted:
-    """The model at one `version` of the labels. With under two classes it has no `probabilities`."""
+class Outcome(NamedTuple):
+    """The name of the step that saved some changes, if any was saved, and why the others were not, by photo id."""
 
-    version: int
-    pile: Pile
-    probabilities: np.ndarray | None
-    labelled: set[int] = field(default_factory=set)
-
-
-def class_name(text: str) -> str:
-    if not (name := spaced(composed(text))) or len(name) > _LONGEST_NAME or not name.isprintable():
-        raise FewShotError(f"A class needs a name of 1 to {_LONGEST_NAME} printable characters.")
-    return name
+    step: str | None
+    refused: dict[str, str]
 
 
 class Session:
-    def __init__(self, images: PileOfImages, store: LabelStore) -> None:
-        self.images, self.store = images, store
-        self._changed = threading.Condition()
-        self._version, self._is_closed, self._error = 0, False, ""
-        self._blank = images.pile(store.classes)
-        self._fitted = self._fit()
-        self._fitted.pile.suggest(1)  # Whatever needs no label is then ready.
-        self._estimate: dict[str, Any] = {"version": -1, "interval": None, "stopped_helping": False}
-        self._follower = threading.Thread(target=self._follow, daemon=True)
-        self._follower.start()
+    """Any thread may call its methods. An action is on the disk when it returns, and never waits for a fit.
+
+    Actions name classes as a tab showed them. Their argument `seen` is the number of the journal's step that the tab
+    had seen, so a class that has been renamed or merged since is still found.
+
+    Args:
+        folder: The pile's folder.
+        catalogue: Its photos, encoded.
+        store: The labels.
+        notices: What the page is to say about anything that happened before the start.
+
+    Attributes:
+        snapshot: The labels and photos as they are now.
+        lock: Held while the store or the notices are used.
+        sequence: Numbers the statuses, which may reach a tab out of order.
+        file_problem: Why the label file lags behind the journal. It is empty if it does not.
+        folder_problem: Why the pile lags behind its folder. It is empty if it does not.
+    """
+
+    def __init__(self, folder: Folder, catalogue: Catalogue, store: LabelStore, notices: Notices) -> None:
+        self.folder = folder
+        self.store = store
+        self.notices = notices
+        self.pictures = Pictures(catalogue.images.scans)
+        self.lock = threading.RLock()
+        self.sequence = itertools.count()
+        self.file_problem = ""
+        self.folder_problem = ""
+        self._scanning = threading.Lock()
+        self._closed = threading.Event()
+        self._has_unfollowed_rows = True
+        self.snapshot = Snapshot(store, catalogue)
+        self._fitter: Fitter | None = None
+        self.look_at_folder()
+        self._fitter = Fitter(self.snapshot.inputs(), self._note_estimate)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    @property
+    def fitter(self) -> Fitter:
+        """The model that follows the labels."""
+        assert self._fitter is not None
+        return self._fitter
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
-        self._follower.join()
+        """Stop the threads, and bring the label file up to date if that can be done."""
+        self._closed.set()
+        self._watcher.join()
+        self.fitter.close()
+        self.look_at_file()
 
-    def label(self, changes: Sequence[Change], skip: bool = False) -> None:
-        def apply() -> None:
-            for row, label, before in changes:
-                if label is not None and label not in self.store.classes:
-                    raise Conflict(f"There is no class {label}. It may have been renamed in another tab.")
-                if (now := self.store.labels.get(row)) not in (before, label):
-                    state = "no label" if now is None else f"the label {now}"
-                    raise Conflict(f"{self.images.paths[row].name} has {state} by now, perhaps from another tab.")
-            self.store.change({change.row: change.label for change in changes}, skip)
-
-        self._edit(apply)
-
-    def name_class(self, name: str, old: str | None = None) -> str:
-        """Add a class, or rename the `old` one."""
-
-        def apply() -> None:
-            if same := [x for x in self.store.classes if x.casefold() == name.casefold() and x != old]:
-                raise Conflict(f"There is a class {same[0]} already.")
-            if old is not None and old not in self.store.classes:
-                raise Conflict(f"There is no class {old}. It may have been renamed in another tab.")
-            self.store.add_class(name) if old is None else self.store.rename(old, name)
-
-        name = class_name(name)
-        self._edit(apply)
-        return name
-
-    def status(self) -> dict[str, Any]:
-        with self._changed:
-            self._look_at_the_file()
-            counts = Counter(self.store.labels.values())
-            return self._estimate | {
-                "classes": [{"name": name, "count": counts[name]} for name in self.store.classes],
-                "labelled": len(self.store.labels),
-                "skipped": len(self.store.skipped),
-                "total": len(self.images.paths),
-                "curve": self.store.curve,
-                "calibrated": len(counts) == len(self.store.classes) > 1,
-                "is_current": self._estimate["version"] == self._version,
-                "failure": self._error,
-            }
-
-    def suggestions(self, count: int, pending: Sequence[int]) -> list[dict[str, Any]]:
-        fitted, labels, skipped = self._newest(_PATIENCE)
-        rows = fitted.pile.suggest(count, [*{*pending, *skipped, *labels} - fitted.labelled])
-        return self._cards(fitted, labels, rows.tolist())
-
-    def cards(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        return self._cards(*self._newest(0)[:2], rows)
-
-    def likeliest(self, name: str, count: int, passed: Sequence[int]) -> list[dict[str, Any]]:
-        """The images without a label that the model takes for this class, the surest first."""
-        fitted, labels, skipped = self._newest(_PATIENCE)
-        if fitted.probabilities is None or name not in fitted.pile.classes:
-            return []
-        column = fitted.pile.classes.index(name)
-        own = np.where(fitted.probabilities.argmax(1) == column, fitted.probabilities[:, column], 0)
-        own[[*labels, *skipped, *passed]] = 0
-        return self._cards(fitted, labels, [int(row) for row in np.argsort(-own, kind="stable")[:count] if own[row]])
-
-    def review(self, count: int) -> dict[str, list[dict[str, Any]]]:
-        """The labels that look wrong, the latest ones, and the skipped images."""
-        fitted, labels, skipped = self._newest(None)
-        doubted = [] if fitted.probabilities is None else fitted.pile.doubted()[:count]
-        cards = self._cards(fitted, labels, [row for row, _, _ in doubted])
-        return {
-            "doubted": [card | {"guesses": [[name, p]]} for card, (_, name, p) in zip(cards, doubted, strict=True)],
-            "latest": self._cards(fitted, labels, list(labels)[: -count - 1 : -1]),
-            "skipped": self._cards(fitted, labels, sorted(skipped)[:count]),
-        }
-
-    def finished(self) -> Pile:
-        """With every label so far."""
-        pile = self._newest(None)[0].pile
-        if len(pile.classes) < 2:
-            raise FewShotError("Add two classes or more first.")
-        return pile
-
-    def _cards(self, fitted: Fitted, labels: Mapping[int, str], rows: Sequence[int]) -> list[dict[str, Any]]:
-        def guesses(row: int) -> list[tuple[str, float]]:
-            if fitted.probabilities is None or row in fitted.labelled or not np.ptp(p := fitted.probabilities[row]):
-                return []
-            return [(fitted.pile.classes[n], round(float(p[n]), 4)) for n in np.argsort(-p, kind="stable")[:_GUESSES]]
-
-        return [
-            {"row": row, "name": self.images.paths[row].name, "label": labels.get(row), "guesses": guesses(row)}
-            for row in rows
-        ]
-
-    def _edit(self, apply: Callable[[], None]) -> None:
-        with self._changed:
-            self._look_at_the_file()
-            apply()
-            self._version += 1
-            self._changed.notify_all()
-
-    def _look_at_the_file(self) -> None:
-        if self.store.changed_elsewhere():
-            self._version += 1
-            self._changed.notify_all()
-
-    def _newest(self, patience: float | None) -> tuple[Fitted, dict[int, str], set[int]]:
-        """It always waits for a fit that has today's classes."""
-        with self._changed:
-            wanted = self._version
-            self._changed.wait_for(lambda: self._error or self._fitted.version >= wanted, patience)
-            self._changed.wait_for(lambda: self._error or self._fitted.pile.classes == self.store.classes)
-            if self._error:
-                raise FewShotError(self._error)
-            return self._fitted, dict(self.store.labels), set(self.store.skipped)
-
-    def _fit(self) -> Fitted:
-        with self._changed:
-            version, classes = self._version, list(self.store.classes)
-            labels, skipped = dict(self.store.labels), list(self.store.skipped)
-        if self._blank.classes != classes:
-            self._blank = self.images.pile(classes)
-        pile = self._blank.copy()
-        pile.label(list(labels), list(labels.values()))
-        pile.skip(skipped)
-        return Fitted(version, pile, pile.predict_proba() if len(classes) > 1 else None, set(labels))
-
-    def _follow(self) -> None:
-        """The estimate takes two more fits, so while labels keep coming it is made only every few."""
-        done, since = -1, 0
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self._version != done)  # noqa: B023
-                if self._is_closed:
-                    return
-                done = self._version
+    def label(self, changes: Sequence[Change], seen: int) -> Outcome:
+        """Save the changes as one step, except those whose photo or label is no longer what the tab showed."""
+        refused: dict[str, str] = {}
+        fingerprints: dict[str, Fingerprint] = {}
+        for change in changes:  # This reads the photos, so it is done before the lock is taken.
             try:
-                fitted = self._fitted if self._fitted.version == done else self._fit()
-                with self._changed:
-                    self._fitted, self._error, since = fitted, "", since + 1
-                    self._changed.notify_all()
-                if self._version == fitted.version or since > 4:
-                    self._estimate_with(fitted)
-                    since = 0
-            except Exception as error:  # The labels are safe, and the page must say why the model is not.
-                log.exception("The model could not be fitted.")
-                with self._changed:
-                    self._error = f"The model could not be fitted: {brief(error)} Your labels are saved."
-                    self._changed.notify_all()
+                fingerprints[change.photo_id] = self.pictures.fingerprint(self.photo(change.photo_id))
+            except Conflict as conflict:
+                refused[change.photo_id] = str(conflict)
+        with self._acting():
+            decisions = []
+            for change in (change for change in changes if change.photo_id in fingerprints):
+                try:
+                    decisions.append(self._decision(change, fingerprints[change.photo_id], seen))
+                except Conflict as conflict:
+                    refused[change.photo_id] = str(conflict)
+            return Outcome(self.store.decide(decisions) if decisions else None, refused)
 
-    def _estimate_with(self, fitted: Fitted) -> None:
-        has_rest = fitted.probabilities is not None and len(fitted.labelled) < len(fitted.pile)
-        interval, count = fitted.pile.accuracy_interval() if has_rest else None, len(fitted.labelled)
-        stopped = has_rest and fitted.pile.stopped_helping()
-        with self._changed:
-            curve = [point for point in self.store.curve if point[0] < count] + [[count, *interval]] if interval else []
-            self.store.curve = curve if len(curve) <= _CURVE_POINTS else curve[::-2][::-1]
-            self._estimate = {"version": fitted.version, "interval": interval, "stopped_helping": stopped}
+    def leave_out(self, photo_id: str, name: str, is_left_out: bool, seen: int) -> None:
+        """Note that a photo was clicked out of a class's grid, or back in."""
+        fingerprint = self.pictures.fingerprint(self.photo(photo_id))
+        with self._acting():
+            self.store.leave_out(self.photo(photo_id), fingerprint, self._class_now(name, seen), is_left_out)
+
+    def add_class(self, text: str) -> str:
+        """Add a class, and return the step's name."""
+        with self._acting():
+            return self.store.add_class(class_name(text))
+
+    def rename_class(self, old: str, text: str, seen: int) -> str:
+        """Rename a class, and return the step's name."""
+        with self._acting():
+            return self.store.rename_class(self._class_now(old, seen), class_name(text))
+
+    def merge_class(self, old: str, into: str | None, seen: int) -> str:
+        """Merge a class into another, or delete it if `into` is None, and return the step's name."""
+        with self._acting():
+            if old not in self.store.classes:  # If it has been merged already, its heir must not go in its place.
+                raise Conflict(f"There is no class {old} any more.")
+            return self.store.merge_class(old, None if into is None else self._class_now(into, seen))
+
+    def undo(self, name: str) -> list[Photo]:
+        """Take back the step of this name, and return the photos whose label or skip that has changed."""
+        with self._acting():
+            step = self.store.undo(name)
+            self.notices.note_undo(name)
+            paths = [record.path for record in step.records.values() if record and not record.is_set_aside]
+            return [self.store.photos[path] for path in paths if path in self.store.photos]
+
+    def photo(self, photo_id: str) -> Photo:
+        """Return the photo with this id, or raise a `Conflict` if its file is no longer what it was."""
+        photo = self.snapshot.photo(photo_id)
+        if photo is None:
+            raise Conflict("The photo has been moved, changed or removed.")
+        require_unchanged(photo)
+        return photo
+
+    def look_at_file(self) -> None:
+        """Merge any edit of the label file, and bring the file up to date. A problem is noted, not raised."""
+        with self.lock:
+            try:
+                self._merge_and_write()
+                self.file_problem = ""
+            except FewShotError as error:
+                self.file_problem = str(error)
+            except OSError as error:
+                self.file_problem = (
+                    f"{self.store.file.path} cannot be updated ({error.strerror or brief(error)}). "
+                    "Is it open in a spreadsheet?"
+                )
+            self._publish(self.snapshot.catalogue)
+
+    def look_at_folder(self) -> float:
+        """Take in the photos that were added, moved, changed or removed, and return the seconds that the scan took."""
+        with self._scanning:
+            for _ in range(_SCAN_ATTEMPTS - 1):
+                try:
+                    return self._scan_and_follow()
+                except PhotoChanged as error:
+                    log.debug(f"{error} The folder is scanned again.")
+            return self._scan_and_follow()
+
+    @contextmanager
+    def _acting(self) -> Iterator[None]:
+        """Let an action see any edit of the label file first, and write the file afterwards."""
+        with self.lock:
+            self.look_at_file()
+            yield
+            self.look_at_file()
+
+    def _decision(self, change: Change, fingerprint: Fingerprint, seen: int) -> Decision:
+        photo = self.photo(change.photo_id)
+        if change.label is None:
+            label = None
+        elif change.may_add_class:
+            typed = class_name(change.label)
+            label = same_name(typed, self.store.classes) or typed
+        else:
+            label = self._class_now(change.label, seen)
+        before = change.before and self.store.journal.name_now(change.before, seen)
+        now = self.snapshot.record(photo).label
+        if now not in (before, change.before, label):
+            state = "no label" if now is None else f"the label {now}"
+            raise Conflict(f"{photo.name} has {state} by now, from another tab or from the label file.")
+        return Decision(photo, fingerprint, label, change.is_skipped, change.is_confirmed)
+
+    def _class_now(self, name: str, seen: int) -> str:
+        now = self.store.journal.name_now(name, seen)
+        if now is None or now not in self.store.classes:
+            raise Conflict(f"There is no class {name} any more.")
+        return now
+
+    def _merge_and_write(self) -> None:
+        while True:
+            if self.store.read_file(self.notices):
+                self._has_unfollowed_rows = True
+            try:
+                self.store.write_file()
+            except ChangedMeanwhile:
+                continue
+            return
+
+    def _scan_and_follow(self) -> float:
+        start = time.monotonic()
+        scan = self.folder.scan()
+        seconds = time.monotonic() - start
+        before = self.snapshot.catalogue
+        if scan == before.scan and not self._has_unfollowed_rows:
+            return seconds
+        if new := len(set(scan.photos) - set(before.scan.photos)):
+            self.folder_problem = f"Reading {counted(new, 'new or changed photo')}…"
+        try:
+            catalogue = before.updated(scan, lambda: not self._closed.is_set())
+        finally:
+            self.folder_problem = ""
+        if self._closed.is_set():
+            return seconds
+        with self.lock:
+            records = dict(self.store.records)
+        # This reads photos, and `Pictures` remembers the results. So the second time, under the lock, is quick.
+        self.store.find_photos(records, catalogue.by_path, self.pictures)
+        with self.lock:
+            self.look_at_file()
+            followed = self.store.follow_photos(catalogue.by_path, self.pictures)
+            self._has_unfollowed_rows = False
+            self.notices.note_folder(catalogue.changes_since(before), followed.moved)
+            self._publish(catalogue)
+            self.look_at_file()
+        return seconds
+
+    def _publish(self, catalogue: Catalogue) -> None:
+        if catalogue is not self.snapshot.catalogue or self.snapshot.step != len(self.store.journal.steps):
+            self.snapshot = Snapshot(self.store, catalogue)
+            if self._fitter is not None:
+                self._fitter.submit(self.snapshot.inputs())
+
+    def _note_estimate(self, estimate: Estimate) -> None:
+        if estimate.inputs is not None and estimate.interval is not None:
+            with self.lock:
+                self.store.note_accuracy(len(estimate.inputs.labels), *estimate.interval)
+
+    def _watch(self) -> None:
+        next_scan = 0.0
+        logged = ""
+        while not self._closed.wait(WATCH_SECONDS):
+            try:
+                self.look_at_file()
+                if time.monotonic() >= next_scan:
+                    seconds = self.look_at_folder()
+                    next_scan = time.monotonic() + _REST_AFTER_SCAN * seconds
+                    self.folder_problem = ""
+            except Exception as error:  # The page says so, and the next round tries again.
+                problem = f"The changes in the folder could not be taken in: {brief(error)}"
+                if problem != logged:
+                    logged = problem
+                    log.warning(problem, exc_info=not isinstance(error, FewShotError | OSError))
+                self.folder_problem = problem

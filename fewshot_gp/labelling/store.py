@@ -1,131 +1,287 @@
-"""The labels on disk: a CSV file that `train` reads, and beside it the classes, the skipped images and the curve."""
+"""The user's work on a pile: each action as a step in the journal, and the label file kept in step with that."""
 
-import csv
-import functools
-import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from fewshot_gp._util.files import atomic, free_name, read_text, read_versioned, write_json
-from fewshot_gp._util.text import composed, to_cell
-from fewshot_gp.data.own.label_table import read_plain_table
-from fewshot_gp.data.own.locating import locate_all
-from fewshot_gp.errors import FewShotError
+from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.labelling.classes import same_name, with_added
+from fewshot_gp.labelling.folder import Photo
+from fewshot_gp.labelling.following import Followed, follow
+from fewshot_gp.labelling.journal import Journal
+from fewshot_gp.labelling.label_file import ChangedMeanwhile, LabelFile, spelling, spelt
+from fewshot_gp.labelling.merging import count_differences, merge, new_key
+from fewshot_gp.labelling.notices import Notices
+from fewshot_gp.labelling.pictures import Pictures
+from fewshot_gp.labelling.state import Conflict, Fingerprint, Record, Rows, Step
+from fewshot_gp.labelling.undoing import undoing
+from fewshot_gp.labelling.upgrading import page_file_of, step_from_page_file
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+
+class Decision(NamedTuple):
+    """What the user says about one photo. Without a label and without `is_skipped`, it takes a label back."""
+
+    photo: Photo
+    fingerprint: Fingerprint
+    label: str | None
+    is_skipped: bool = False
+    is_confirmed: bool = False
 
 
 class LabelStore:
-    """Each change is on disk before it returns, and one that fails changes nothing. Other columns and rows stay.
+    """Each action is in the journal before it returns, and one that fails changes nothing. It is not thread-safe.
+
+    An action returns the name of its step, which `undo` takes. It does not write the label file: `write_file` does.
+
+    Args:
+        file: The label file. Nothing is read from it until `read_file` is called.
+        root: The pile's folder.
 
     Attributes:
-        labels: By the image's number in `paths`, the latest last.
-        curve: For some numbers of labels, each number and the two ends of the accuracy's interval.
+        photos: The pile's readable photos, by their path in the label file, as `follow_photos` was last given them.
+        curve: For some numbers of labels, that number and the two ends of the accuracy's interval.
     """
 
-    def __init__(self, file: Path, paths: Sequence[Path], classes: Sequence[str] = ()) -> None:
-        if file.suffix.lower() != ".csv":
-            raise FewShotError(f"The labels are kept in a CSV file, and {file} does not end in .csv.")
-        self.file, self._notes, self.paths = file, file.with_suffix(".page.json"), paths
-        self._numbers = {self._key(path): number for number, path in enumerate(paths)}
-        notes = read_versioned(self._notes, FORMAT_VERSION) if self._notes.exists() else {}
-        self.classes: list[str] = list(dict.fromkeys([*notes.get("classes", ()), *classes]))
-        self.curve: list[list[float]] = notes.get("curve", [])
-        found = (self._numbers.get(self._key(file.parent / name)) for name in notes.get("skipped", ()))
-        self.skipped = {number for number in found if number is not None}
-        self._read()
+    def __init__(self, file: Path, root: Path) -> None:
+        self.file = LabelFile(file, root)
+        self.journal = Journal(file, root)
+        self.photos: Mapping[str, Photo] = {}
+        self._root_prefix = spelling(root, file)
+        self._rows_in_file: Rows | None = None
+        self._file_is_at: int | None = None  # The step at which the file was last found to be up to date.
+        self.curve: list[list[float]] = []
+        self._unstored_points: list[list[float]] = []
+        self._is_upgrading = not self.journal.steps and page_file_of(file).exists()
+        if self._is_upgrading:
+            self.journal.append(step_from_page_file(file))
+            page_file_of(file).unlink()
+        for step in self.journal.steps:
+            for point in step.curve:
+                self._extend_curve(point)
 
-    def changed_elsewhere(self) -> bool:
-        """Read the file again, if another program has saved it since."""
-        if changed := self._stamp != self._stamp_now():
-            self._read()
-        return changed
+    @property
+    def classes(self) -> dict[str, str]:
+        """The digit of each class, by its name."""
+        return self.journal.state.classes
 
-    def change(self, labels: Mapping[int, str | None], skipped: bool = False) -> None:
-        """None takes a label back. `skipped` says whether those images are never to be suggested."""
-        rows = dict(self._rows)
-        for number, label in labels.items():
-            cells = [*rows.pop(number, self._blank_row(number))]
-            cells[self._label] = label or ""
-            if label or any(cell for column, cell in enumerate(cells) if column != self._path):
-                rows[number] = cells
-        now_skipped = self.skipped | labels.keys() if skipped else self.skipped - labels.keys()
-        self._write(rows, self.classes, now_skipped)
+    @property
+    def records(self) -> dict[str, Record]:
+        """All records by key, also those of photos that are missing or in another pile."""
+        return self.journal.state.records
 
-    def add_class(self, name: str) -> None:
-        self._write(self._rows, [*self.classes, name], self.skipped)
+    def records_by_path(self) -> dict[str, Record]:
+        """Return the records that are not set aside, by their path in the label file."""
+        return {record.path: record for record in self.records.values() if not record.is_set_aside}
 
-    def rename(self, old: str, new: str) -> None:
-        rows = {key: list(cells) for key, cells in self._rows.items()}
-        for cells in (cells for cells in rows.values() if composed(cells[self._label]) == old):
-            cells[self._label] = new
-        self._write(rows, [new if name == old else name for name in self.classes], self.skipped)
+    def is_own(self, path: str) -> bool:
+        """Return whether a path in the label file lies in the pile's folder, whether or not a photo is there."""
+        if path in self.photos:
+            return True
+        if self._root_prefix:
+            return path.startswith(spelt(self._root_prefix, ""))
+        return not Path(path).is_absolute() and not path.startswith("../")
 
-    def _read(self) -> None:
-        """Rows of other images get keys below 0."""
-        header, found, path, label = ["path", "label"], list[list[str]](), 0, 1
-        stamp = self._stamp_now()
-        if stamp is not None and read_text(self.file).strip():
-            table, path, label = read_plain_table(self.file)
-            header, found = table.header, [cells for _, cells in table.rows]
-        rows: dict[int, list[str]] = {}
-        places = locate_all(self.file, [cells[path] for cells in found], [""] * len(found)) if found else []
-        for other, (cells, place) in enumerate(zip(found, places, strict=True), 1):
-            number = self._numbers.get(self._key(place), -other)
-            if number in rows and (labels := {rows[number][label], cells[label]} - {""}) and len(labels) > 1:
-                raise FewShotError(f"{self.file} gives {cells[path]} several labels. Keep one.")
-            if place.is_file():
-                cells[path] = self._written(place)
-            if cells[label] or number not in rows:
-                rows[number] = cells
-        if outside := sum(number < 0 for number in rows):
-            log.warning(f"{outside:,} rows of {self.file} are of images outside the pile. They stay, and are not used.")
-        self._header, self._path, self._label, self._stamp = header, path, label, stamp
-        self._is_foreign = bool(found) and self.file.read_bytes() != self._content(rows)
-        self._keep(rows, self.classes, self.skipped)
+    def decide(self, decisions: Sequence[Decision]) -> str:
+        """Label, unlabel, skip or confirm photos. A label that is no class yet becomes one."""
+        keys = self.journal.state.keys_by_path()
+        number = self.journal.next_number
+        step = Step("label")
+        for photo, fingerprint, label, is_skipped, is_confirmed in decisions:
+            key = keys.get(photo.listed_as) or new_key()
+            record = self.records.get(key, Record(photo.listed_as))
+            is_users_row = record.has_row and (record.label is None or bool(record.cells))
+            step.records[key] = replace(
+                record,
+                label=label,
+                has_row=label is not None or is_users_row,
+                is_skipped=is_skipped,
+                is_confirmed=is_confirmed,
+                labelled_at=record.labelled_at if label == record.label else number,
+                changed_at=number,
+                fingerprint=fingerprint,
+            )
+        return self._commit(step)
 
-    def _write(self, rows: dict[int, list[str]], classes: list[str], skipped: set[int]) -> None:
-        if self._is_foreign:  # A title, or another separator, would be lost.
-            with atomic(copy := free_name(self.file.with_suffix(".before.csv"))) as scratch:
-                scratch.write_bytes(self.file.read_bytes())
-            log.info(f"{self.file} is written anew, and its earlier form is kept as {copy}.")
-            self._is_foreign = False
-        notes = {"classes": classes, "skipped": sorted(self._written(self.paths[n]) for n in skipped)}
-        write_json(self._notes, {"format_version": FORMAT_VERSION, **notes, "curve": self.curve})
-        with atomic(self.file) as scratch:
-            scratch.write_bytes(self._content(rows))
-        self._stamp = self._stamp_now()
-        self._keep(rows, classes, skipped)
+    def leave_out(self, photo: Photo, fingerprint: Fingerprint, name: str, is_left_out: bool) -> None:
+        """Note that the user has clicked a photo out of a class's grid, or back in."""
+        key = self.journal.state.keys_by_path().get(photo.listed_as) or new_key()
+        record = self.records.get(key, Record(photo.listed_as))
+        names = [other for other in record.left_out_of if other != name]
+        if is_left_out:
+            names.append(name)
+        self._commit(Step("grid", {key: replace(record, left_out_of=tuple(names), fingerprint=fingerprint)}))
 
-    def _keep(self, rows: dict[int, list[str]], classes: list[str], skipped: set[int]) -> None:
-        self.labels = {n: composed(cells[self._label]) for n, cells in rows.items() if n >= 0 and cells[self._label]}
-        self._rows, self.skipped = rows, skipped - self.labels.keys()
-        self.classes = list(dict.fromkeys([*classes, *self.labels.values()]))
+    def offer_classes(self, names: Iterable[str]) -> None:
+        """Add the classes of the command line, except those that the user has since renamed, merged or deleted.
 
-    def _content(self, rows: dict[int, list[str]]) -> bytes:
-        csv.writer(text := io.StringIO()).writerows([*map(to_cell, cells)] for cells in (self._header, *rows.values()))
-        return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles accents.
+        They are stored only with the first action, so a typo on the command line is gone after a restart.
+        """
+        retired = [step.renamed[0] for step in self.journal.steps if step.renamed]
+        classes = self.classes
+        new: list[str] = []
+        for name in names:
+            if same_name(name, [*classes, *new]) is None:
+                new.append(name)
+        if refused := [name for name in new if same_name(name, retired)]:
+            log.info(f"Not added again, since they were renamed, merged or deleted on the page: {listing(refused)}.")
+        if added := [name for name in new if name not in refused]:
+            self.journal.append(Step("classes", classes=with_added(classes, added)), is_tentative=True)
 
-    def _blank_row(self, number: int) -> list[str]:
-        return [self._written(self.paths[number]) * (column == self._path) for column in range(len(self._header))]
+    def add_class(self, name: str) -> str:
+        """Add a class without a label."""
+        self._require_free(name, self.classes)
+        return self._commit(Step("classes", classes=with_added(self.classes, [name])))
 
-    def _written(self, path: Path) -> str:
-        """From the file's folder if it lies in that, so that the two can move together."""
-        folder, path = self._key(self.file).parent, self._key(path)
-        text = (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
-        return f"./{text}" if text.startswith(("~", " ")) else text
+    def rename_class(self, old: str, new: str, undoes: int | None = None) -> str:
+        """Rename a class, which keeps its place and its digit. Rows of other piles stay as they are."""
+        self._require_free(new, [name for name in self.classes if name != old])
+        classes = {new if name == old else name: digit for name, digit in self.classes.items()}
+        step = Step("rename", classes=classes, renamed=(old, new), undoes=undoes)
+        for key, record in self._own_records().items():
+            if old == record.label or old in record.left_out_of:
+                left_out_of = tuple(new if name == old else name for name in record.left_out_of)
+                label = new if record.label == old else record.label
+                step.records[key] = replace(record, label=label, left_out_of=left_out_of)
+        return self._commit(step)
 
-    def _key(self, path: Path) -> Path:
-        """A link to an image is an image of its own, so only its folder is resolved."""
-        return _resolved(path.parent.absolute()) / path.name
+    def merge_class(self, old: str, into: str | None) -> str:
+        """Remove a class, and give its labels to another. If `into` is None, its photos become unlabelled."""
+        if old == into:
+            raise FewShotError(f"{old} cannot be merged into itself.")
+        classes = {name: digit for name, digit in self.classes.items() if name != old}
+        step = Step("merge", classes=classes, renamed=(old, into))
+        for key, record in self._own_records().items():
+            if record.label == old:
+                step.records[key] = replace(
+                    record,
+                    label=into,
+                    has_row=into is not None or bool(record.cells),
+                    is_confirmed=False,
+                    changed_at=self.journal.next_number,
+                )
+        return self._commit(step)
 
-    def _stamp_now(self) -> tuple[int, int] | None:
-        return ((found := self.file.stat()).st_mtime_ns, found.st_size) if self.file.exists() else None
+    def undo(self, name: str) -> Step:
+        """Take back the step of this name, and return the step that did so."""
+        number = self.journal.number_of(name)
+        if number is None or any(step.undoes == number for step in self.journal.steps):
+            raise Conflict("That has been undone already.")
+        step = self.journal.steps[number - 1]
+        if step.kind == "rename" and step.renamed and step.renamed[1]:
+            old, new = step.renamed
+            if new not in self.classes or self.journal.name_now(new, number) != new:
+                raise Conflict(f"That cannot be undone, since {new} has been changed again in another tab.")
+            self.rename_class(new, old, undoes=number)
+        else:
+            self._commit(undoing(self.journal, number))
+        return self.journal.steps[-1]
 
+    def note_accuracy(self, labels: int, low: float, high: float) -> None:
+        """Add a point to the accuracy's curve. It is stored with the next step."""
+        point = [labels, round(low, 4), round(high, 4)]
+        self._extend_curve(point)
+        self._unstored_points = [*(x for x in self._unstored_points if x[0] < labels), point]
 
-@functools.lru_cache(4096)
-def _resolved(folder: Path) -> Path:
-    return folder.resolve()
+    def read_file(self, notices: Notices) -> bool:
+        """Merge the label file if another program has saved it, add a notice of that, and return whether it had.
+
+        Raises:
+            FewShotError: If the file has an error. It is then not replaced until the user has mended it.
+        """
+        while (found := self.file.new_bytes()) is not None:
+            try:
+                content = self.file.parse(found, self.classes, {record.path for record in self.records.values()})
+            except ChangedMeanwhile:
+                continue
+            if content is not None:
+                is_first_reading = not any(step.save or step.kind == "label" for step in self.journal.steps)
+                merged = merge(self.journal, content)
+                if self._is_news(merged.step):
+                    self._commit(merged.step)
+                if not is_first_reading:
+                    notices.note_merge(merged, self.file.path.name)
+            elif self.journal.state.rows():
+                notices.note_restored(self.file.path.name, self.journal.file.name)
+            self.file.accept(found)
+            # An earlier release's file is written anew, so that its header names a revision.
+            self._rows_in_file = None if content is None or self._is_upgrading else content.rows
+            self._is_upgrading = False
+            self._file_is_at = None
+            return True
+        return False
+
+    def write_file(self) -> None:
+        """Bring the label file up to date. Call `read_file` first.
+
+        Raises:
+            ChangedMeanwhile: If another program has saved it since.
+            OSError: If it cannot be written now.
+        """
+        if self._file_is_at == len(self.journal.steps):
+            return
+        rows = self.journal.state.rows()
+        if self._rows_in_file is None:
+            is_behind = self.journal.stored > 0
+        else:
+            is_behind = count_differences(rows, self._rows_in_file) > 0
+        if is_behind:
+            self.file.write(self.journal.state.columns, rows, self.journal.steps[self.journal.stored - 1].name)
+            self._rows_in_file = rows
+        self._file_is_at = len(self.journal.steps)
+
+    def find_photos(self, records: Mapping[str, Record], photos: Mapping[str, Photo], pictures: Pictures) -> Followed:
+        """Return how these records would follow these photos. It changes nothing, so any thread may call it."""
+        home = self.file.path.parent
+        return follow(records, photos, pictures, lambda path: not self.is_own(path) and (home / path).exists())
+
+    def follow_photos(self, photos: Mapping[str, Photo], pictures: Pictures) -> Followed:
+        """Take these as the pile's photos, keep each label with its own, and return what that changed."""
+        followed = self.find_photos(self.records, photos, pictures)
+        step = Step("photos", followed.records)
+        before = self.photos
+        self.photos = photos
+        try:
+            if step.records or self._missing_classes(self.records.values()):
+                self._commit(step)
+        except OSError:
+            self.photos = before
+            raise
+        return followed
+
+    def _is_news(self, step: Step) -> bool:
+        """Return whether a merged save has to be stored. One that is a revision of ours, unedited, need not be."""
+        is_edited = step.save is not None and step.save.is_named and bool(step.save.differences)
+        return is_edited or bool(step.records) or step.columns != self.journal.state.columns
+
+    def _commit(self, step: Step) -> str:
+        classes = self.classes if step.classes is None else step.classes
+        records = self.records | step.records
+        if missing := self._missing_classes(records.values(), classes):
+            step.classes = with_added(classes, missing)
+        step.curve = self._unstored_points
+        self.journal.append(step)
+        self._unstored_points = []
+        return step.name
+
+    def _missing_classes(self, records: Iterable[Record | None], classes: Mapping[str, str] | None = None) -> list[str]:
+        """Return the labels of this pile's records that are no class yet."""
+        classes = self.classes if classes is None else classes
+        unknown = [record for record in records if record and record.label and record.label not in classes]
+        return [str(record.label) for record in unknown if self.is_own(record.path)]
+
+    def _own_records(self) -> dict[str, Record]:
+        return {key: record for key, record in self.records.items() if self.is_own(record.path)}
+
+    def _extend_curve(self, point: list[float]) -> None:
+        while self.curve and self.curve[-1][0] >= point[0]:
+            self.curve.pop()
+        self.curve.append(point)
+
+    @staticmethod
+    def _require_free(name: str, classes: Iterable[str]) -> None:
+        if taken := same_name(name, classes):
+            raise Conflict(f"There is a class {taken} already.")

@@ -1,14 +1,9 @@
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from fewshot_gp.api.pile_images import PileOfImages
-from fewshot_gp.data.folders import images_under
-from fewshot_gp.labelling.server import build_app
-from fewshot_gp.labelling.session import Session
-from fewshot_gp.labelling.store import LabelStore
 from tests import fakes
+from tests.labelling.running import Server
 
 
 @pytest.fixture
@@ -19,9 +14,16 @@ def photos():
 
 
 @pytest.fixture
-def app(photos, clip_name):
-    images = PileOfImages([*images_under(photos)], encoders=clip_name, templates=["a centered satellite photo of {}."])
-    with closing(Session(images, LabelStore(Path("labels.csv"), images.paths, ["red", "green", "blue"]))) as session:
-        app = build_app(session, photos, Path("out"))
-        app.session = session
-        yield app
+def server(photos, clip_name, monkeypatch):
+    """A server that has not been started. It looks at its folder only when a test tells it to."""
+    monkeypatch.setattr("fewshot_gp.labelling.session.WATCH_SECONDS", 3600)
+    monkeypatch.setattr("fewshot_gp.labelling.label_file.SETTLING_SECONDS", 0)
+    server = Server(photos, clip_name)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def page(server):
+    """A running server with three classes."""
+    return server.start("red", "green", "blue")

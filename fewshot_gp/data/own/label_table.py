@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from fewshot_gp.errors import FewShotError, listing
 
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
 ROBOFLOW = "_classes.csv"
+# The heading of the empty last column in a file that the labelling page wrote.
+REVISION_HEADING = re.compile(r"revision (\d+-[0-9a-z]{6})")
 
 # Of several, the first is taken.
 _HEADINGS = {
@@ -53,8 +55,13 @@ class NoLabelColumn(FewShotError):
     """The file is no table of labels at all."""
 
 
-def read_label_rows(file: Path) -> list[Row]:
-    """The rows under the header. Every cell stays text."""
+def read_label_rows(file: Path, classes: Collection[str] = ()) -> list[Row]:
+    """Read the rows under a label file's header. Every cell stays text.
+
+    Args:
+        file: A CSV or JSON file.
+        classes: Names that are known to be single classes, even if they look like lists, as `[1]` and `a, b` do.
+    """
     if (table := read_table(file, (_names_both, _names_a_path))) is None:
         raise NoLabelColumn(
             f"{file} has no header that names the columns path and label. Add one, separate the columns by commas, "
@@ -67,7 +74,8 @@ def read_label_rows(file: Path) -> list[Row]:
     if twice := [name for name in found.values() if name and plain.count(name) > 1]:
         raise FewShotError(f"{file} has two columns called {twice[0]}. Rename one.")
     rows = []
-    for (line, cells), labels in zip(table.rows, _labels(file, table, found), strict=True):
+    classes = {*classes, *_own_class_names(table)}
+    for (line, cells), labels in zip(table.rows, _labels(file, table, found, classes), strict=True):
         cell = dict(zip(plain, cells, strict=True))
         path, split, group = (cell[name] if (name := found[role]) else "" for role in ("path", "split", "group"))
         if len(labels) > 1:
@@ -79,21 +87,25 @@ def read_label_rows(file: Path) -> list[Row]:
         rows.append(Row(line, path, label, split, group))
         if len(_OF_PREDICT.intersection(plain)) > 1:
             rows[-1] = _as_predicted(rows[-1], cell, file)
-    _refuse_joined_labels(rows, file, " " * (found["label"] in _LISTS))
+    _refuse_joined_labels(rows, file, " " if found["label"] in _LISTS else "", classes)
     return rows
 
 
-def read_plain_table(file: Path) -> tuple[Table, int, int]:
-    """A table that can be written back with more labels, and the positions of its path and label columns."""
-    read_label_rows(file)
+def read_plain_table(file: Path, classes: Collection[str] = ()) -> tuple[Table, int, int]:
+    """Read a label file that can be written back with more labels. The arguments are those of `read_label_rows`.
+
+    Returns:
+        The table, the position of its path column, and that of its label column.
+    """
+    rows = read_label_rows(file, classes)
     table = read_table(file, [_names_both])
     if table is None or len(_OF_PREDICT.intersection(plain := _plain(table.header))) > 1:
         raise FewShotError(
             f"Labels can be added only to a plain table of path and label, and {file} is none. Name a new file."
         )
     path, label = (plain.index(str(_heading(plain, role))) for role in ("path", "label"))
-    for _, cells in table.rows:
-        cells[label] = "".join(_listed(cells[label]))
+    for (_, cells), row in zip(table.rows, rows, strict=True):
+        cells[label] = row.label
     return table, path, label
 
 
@@ -120,13 +132,27 @@ def _names_both(cells: list[str]) -> bool:
     return _names_a_path(cells) and _heading(_plain(cells), "label") is not None
 
 
-def _labels(file: Path, table: Table, found: dict[str, str | None]) -> Iterator[list[str]]:
+def _own_class_names(table: Table) -> set[str]:
+    """Return the cells that fewshot_gp wrote as class names: the labelling page's labels, and `predict`'s guesses."""
+    plain = _plain(table.header)
+    if any(REVISION_HEADING.fullmatch(heading) for heading in table.header):
+        heading = _heading(plain, "label")
+    else:
+        heading = "guess"
+    if heading is None or heading not in plain:
+        return set()
+    column = plain.index(heading)
+    return {composed(cells[column]) for _, cells in table.rows if cells[column]}
+
+
+def _labels(file: Path, table: Table, found: dict[str, str | None], classes: set[str]) -> Iterator[list[str]]:
     """Each row's: from the label column, else from the only other column, else from one column a class."""
     plain, is_roboflow = _plain(table.header), file.name == ROBOFLOW
     taken = {*found.values(), *(() if is_roboflow else _NO_LABELS)}
     columns = [plain.index(found["label"])] if found["label"] else [n for n, x in enumerate(plain) if x not in taken]
     if len(columns) == 1 and not is_roboflow:
-        return (_listed(cells[columns[0]]) for _, cells in table.rows)
+        labels = (cells[columns[0]] for _, cells in table.rows)
+        return ([label] if composed(label) in classes else _listed(label) for label in labels)
     if not columns or any(cells[n].casefold() not in _BITS for _, cells in table.rows for n in columns):
         raise NoLabelColumn(
             f"{file} has no header called label, among {listing(table.header, 8)}. Call the labels' column that, "
@@ -148,12 +174,12 @@ def _listed(cell: str) -> list[str]:
     return [cell] * bool(cell)
 
 
-def _refuse_joined_labels(rows: list[Row], file: Path, more_separators: str) -> None:
-    """Such as `cat|dog`, where `cat` and `dog` are labels too."""
+def _refuse_joined_labels(rows: list[Row], file: Path, more_separators: str, classes: set[str]) -> None:
+    """Refuse a label such as `cat|dog`, where `cat` and `dog` are labels too, unless it is one of the `classes`."""
     lines = {row.label: row.line for row in reversed(rows) if row.label}
     for label, line in reversed(lines.items()):
         parts = [part.strip() for part in re.split(f"[|;,{more_separators}]+", label) if part.strip()]
-        if len(parts) > 1 and all(part in lines for part in parts):
+        if label not in classes and len(parts) > 1 and all(part in lines for part in parts):
             raise several_labels(f"Line {line} of {file}", parts)
 
 

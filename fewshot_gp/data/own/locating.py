@@ -19,6 +19,10 @@ DEPTH = 3
 _ADDRESS = re.compile(r"\w\w+://|/data/(upload|local-files)/")  # The last two are Label Studio's.
 
 
+class NoImageFound(FewShotError):
+    """None of the images that a label file names exists."""
+
+
 def locate(folder: Path, written: str) -> Path:
     """The file that a cell names, also if it was typed on Windows, or its accents are stored in another form."""
     if (path := folder / Path(written).expanduser()).exists():
@@ -45,7 +49,7 @@ def locate_all(file: Path, names: Sequence[str], stages: Sequence[str]) -> list[
     if any(path.is_file() for path in here):
         log.info(f"The paths in {file} are taken from the working folder, since none is there from its own.")
         return here
-    raise FewShotError(
+    raise NoImageFound(
         f"None of the images that {file} lists is there, such as {names[0]}. Write each path in full, or put the "
         f"images into the file's own folder, {file.absolute().parent}, at most {DEPTH} folders deep."
     )

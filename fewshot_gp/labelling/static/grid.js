@@ -1,55 +1,134 @@
-// Many images of one class, to confirm at once.
-import { $, action, ask, make, names, percent, picture, save } from "./common.js";
+// The Grid view: many photos of one class, to confirm at once. All of its tiles fit on the screen.
+import { saveLabels } from "./actions.js";
+import { $, make, percent, picture, showList } from "./dom.js";
+import { reportFailure, say } from "./messages.js";
+import { ask, classNames, enqueue, loading, saved, shared } from "./server.js";
 
 const TILES = 18;
-const passed = new Map(); // By class: the images that were said not to be of it.
-let shown = [];
-let name;
+// Tiles that appear in place of others cannot be confirmed sooner than this, since nobody can have checked them.
+const LOOKING_MILLISECONDS = 1000;
 
-const chosen = () => shown.filter(({ tile }) => tile.ariaPressed === "true").map(({ card }) => card);
+let name; // The class in the heading. The tiles are always of this class.
+let tiles = [];
+let isReady = false;
+let latestLoad = 0;
+const leftOut = new Set(); // The server keeps these too. This copy counts even if saving there has failed.
 
-function showCount() {
-  $("confirm").replaceChildren(chosen().length ? `Confirm ${chosen().length} ` : "Show more ", make("kbd", {}, "Enter"));
-  $("confirm").disabled = !shown.length;
+const keyOf = (card) => `${card.id} ${name}`;
+const chosen = () => tiles.filter((tile) => !tile.whyNot && !leftOut.has(keyOf(tile.card))).map(({ card }) => card);
+
+function render() {
+  for (const { card, element, whyNot } of tiles) {
+    const isLeftOut = leftOut.has(keyOf(card));
+    const share = card.guesses.find(([guess]) => guess === name)?.[1] ?? 0;
+    element.disabled = Boolean(whyNot);
+    element.ariaPressed = String(!whyNot && !isLeftOut);
+    element.lastChild.textContent = whyNot || (isLeftOut ? "not this class" : percent(share));
+  }
+  $("confirm-text").textContent = tiles.length && !chosen().length ? "Show more" : `Confirm ${chosen().length || ""}`;
+  $("confirm").classList.toggle("waiting", !isReady);
 }
 
-export async function show() {
-  name = names().includes($("grid-class").value) ? $("grid-class").value : names()[0];
-  $("grid-class").replaceChildren(...names().map((value) => new Option(value, value, false, value === name)));
-  const cards = name === undefined ? [] : await ask("grid", { name, count: TILES, passed: passed.get(name) ?? [] });
-  shown = cards.map((card) => {
-    const share = percent(card.guesses[0]?.[1] ?? 0);
-    const note = make("span", {}, share);
-    const tile = make("button", { className: "tile", ariaPressed: "true" }, picture(card), note);
-    tile.onclick = () => {
-      tile.ariaPressed = String(tile.ariaPressed !== "true");
-      note.textContent = tile.ariaPressed === "true" ? share : "not this class";
-      showCount();
-    };
-    return { card, tile };
+function showClasses() {
+  showList($("grid-class"), classNames(), (own) => own, (own) => new Option(own, own));
+  $("grid-class").value = name ?? "";
+}
+
+function clear(text) {
+  tiles = [];
+  isReady = false;
+  $("tiles").replaceChildren(make("p", { className: "empty" }, text));
+  render();
+}
+
+function tileOf(card) {
+  const element = make("button", { className: "tile", onclick: () => toggle(card) }, picture(card, "small"), make("span"));
+  return { card, element, whyNot: "" };
+}
+
+function toggle(card) {
+  const isLeftOut = !leftOut.delete(keyOf(card));
+  if (isLeftOut) leftOut.add(keyOf(card));
+  render();
+  const body = { id: card.id, name, is_left_out: isLeftOut, seen: shared.status.step };
+  enqueue(() => ask("leave-out", body)).catch((error) => {
+    reportFailure(`Not saved: whether ${card.name} is of the class ${body.name}. ${error.message}`);
   });
-  const none = make("p", { className: "empty" }, "The model takes no unlabelled image for this class.");
-  $("tiles").replaceChildren(...(shown.length ? shown.map(({ tile }) => tile) : [none]));
-  // A picture that does not load was not seen, and so cannot be confirmed.
-  await Promise.all(shown.map(({ tile }) => tile.firstChild.decode().catch(() => tile.click())));
-  showCount();
 }
 
-async function confirm() {
-  const refused = shown.filter(({ tile }) => tile.ariaPressed !== "true").map(({ card }) => card.row);
-  passed.set(name, [...(passed.get(name) ?? []), ...refused]);
+// Show the next tiles of the class. `isAskedFor` says that the user has chosen the class, and so expects them.
+async function load(isAskedFor) {
+  const ownLoad = ++latestLoad;
+  clear("Loading…");
+  await saved();
+  if (ownLoad !== latestLoad) return;
+  if (!classNames().includes(name)) name = classNames()[0];
+  showClasses();
+  if (classNames().length < 2) return clear("Add two classes or more first.");
+  sessionStorage.setItem(`grid ${shared.pile.id}`, name);
+  const fits = shared.status.fits;
+  let cards;
   try {
-    if (chosen().length) await save(chosen(), name);
+    cards = await ask("grid", { name, count: TILES });
   } catch (error) {
-    if (error.isConflict) await show();
+    if (ownLoad === latestLoad) clear("The photos could not be loaded.");
     throw error;
   }
-  await show();
+  const loaded = cards.map(tileOf);
+  // A picture that does not load was not seen, and so cannot be confirmed.
+  await Promise.all(loaded.map((tile) => tile.element.firstChild.decode().catch(() => (tile.whyNot = "cannot be shown"))));
+  if (ownLoad !== latestLoad) return;
+  if (!loaded.length && fits !== shared.status.fits) return load(isAskedFor);
+  if (!loaded.length) return clear(shared.status.is_current ? "The model takes no other image for this class." : "The model is being fitted…");
+  tiles = loaded;
+  $("tiles").replaceChildren(...tiles.map(({ element }) => element));
+  render();
+  if (!isAskedFor) await new Promise((resolve) => setTimeout(resolve, LOOKING_MILLISECONDS));
+  if (ownLoad !== latestLoad) return;
+  isReady = true;
+  render();
 }
 
-export const keyAction = (key) => (key === "enter" ? confirm : null);
-$("confirm").onclick = action(confirm);
-$("grid-class").onchange = action(async () => {
+function confirm() {
+  if (!isReady) {
+    say("Nothing was confirmed. Look at the photos first.", true);
+    return;
+  }
+  if (chosen().length) saveLabels(chosen(), name);
+  loading(load(false));
+}
+
+export function open() {
+  name ??= sessionStorage.getItem(`grid ${shared.pile.id}`);
+  return load(true);
+}
+
+// The tiles stay where they are, so that what the user has checked is what gets confirmed.
+export async function refresh() {
+  if (!classNames().includes(name)) return load(false);
+  showClasses();
+  if (!tiles.length) return $("tiles").textContent === "Loading…" ? undefined : load(false);
+  const shown = tiles;
+  const cards = await ask("cards", { ids: shown.map(({ card }) => card.id) });
+  const fresh = new Map(cards.map((card) => [card.id, card]));
+  for (const tile of shown) {
+    const card = fresh.get(tile.card.id);
+    if (!card) tile.whyNot = "moved or changed";
+    else if (card.label !== null) tile.whyNot = "labelled elsewhere";
+  }
+  render();
+}
+
+export const afterUndo = () => load(false);
+
+export function onKey(key) {
+  if (key === "enter") confirm();
+  return key === "enter";
+}
+
+$("confirm").onclick = confirm;
+$("grid-class").onchange = () => {
+  name = $("grid-class").value;
   $("grid-class").blur();
-  await show();
-});
+  loading(load(true));
+};

@@ -1,106 +1,234 @@
-// The suggested images, one at a time.
-import { $, action, address, ask, make, nameClass, names, percent, picture, save, say, shared } from "./common.js";
+// The Label view: the suggested photos, one at a time.
+// The next ones are loaded ahead, so a key shows the next photo at once while its label is still being saved.
+import { saveLabels } from "./actions.js";
+import { $, make, percent, picture, showList } from "./dom.js";
+import { say } from "./messages.js";
+import { attachPicker } from "./picker.js";
+import { ask, busy, classNames, loading, refreshStatus, saved, shared } from "./server.js";
 
 const BATCH = 8;
-const FEWEST_WAITING = 4;
-export const KEYS = "1234567890";
-let queue = [];
-let filling = null;
-let choices = [];
+const FEWEST_WAITING = 6;
+const LARGE_AHEAD = 3;
+const LIKELIEST_WITHOUT_DIGIT = 4;
+// When a photo is swapped without the user's doing, a key within this time was meant for the one before.
+const REACTION_MILLISECONDS = 700;
 
-// A class that is named by a digit has that key.
-export function keysOf(listed) {
-  const free = [...KEYS].filter((key) => !listed.includes(key));
-  return listed.map((name) => ([...KEYS].includes(name) ? name : free.shift()));
+let lineup = []; // The photo on the screen, and then those that come next.
+let isExhausted = false;
+let isSwapped = false;
+let filling = null;
+const beingSaved = new Set();
+let decidedSinceAsking = new Set();
+
+const current = () => lineup[0]?.card;
+const isOpen = (card) => card.label === null && !card.is_skipped;
+const isLoaded = (image) => Boolean(image?.complete && image.naturalWidth);
+const guessesOf = (card) => (card?.guesses ?? []).filter(([name]) => classNames().includes(name));
+
+function entryOf(card) {
+  const entry = { card, small: null, large: null, isBroken: false };
+  load(entry, "small");
+  return entry;
+}
+
+function load(entry, size) {
+  if (entry[size]) return;
+  entry[size] = picture(entry.card, size);
+  const loaded = entry[size].decode().catch(() => (entry.isBroken = true));
+  busy(loaded).then(render);
 }
 
 function fill() {
-  filling ??= ask("suggest", { count: BATCH, pending: queue.map(({ row }) => row) })
-    .then((cards) => {
-      queue.push(...cards.filter(({ row }) => !queue.some((card) => card.row === row)));
-      showNext();
-    })
-    .finally(() => (filling = null));
+  if (filling) return filling;
+  decidedSinceAsking = new Set(beingSaved);
+  const pending = [...lineup.map(({ card }) => card.id), ...beingSaved];
+  const added = ask("suggest", { count: BATCH, pending }).then((cards) => {
+    const known = new Set([...lineup.map(({ card }) => card.id), ...decidedSinceAsking]);
+    lineup.push(...cards.filter(({ id }) => !known.has(id)).map(entryOf));
+    isExhausted = !cards.length;
+  });
+  filling = added.finally(() => (filling = null)).then(() => {
+    render();
+    if (!lineup.length && !isExhausted) return fill();
+  });
   return filling;
 }
 
-function showNext() {
-  $("next").replaceChildren(...queue.slice(1).map(picture));
-  if (queue[1]) new Image().src = address(queue[1], "large");
+function render() {
+  lineup.slice(0, LARGE_AHEAD).forEach((entry) => load(entry, "large"));
+  showPhoto(lineup[0]);
+  showList($("next"), lineup.slice(1), ({ card }) => card.id, ({ card }) => picture(card, "small"));
+  showChoices(current());
 }
 
-// The newest model's guesses. An image that has been labelled elsewhere leaves the queue.
-async function freshen() {
-  const cards = await ask("cards", { rows: queue.map(({ row }) => row) });
-  const fresh = new Map(cards.map((card) => [card.row, card]));
-  queue = queue.map((card) => fresh.get(card.row) ?? card).filter((card) => card.label === null);
-}
-
-export async function show() {
-  await freshen();
-  if (!queue.length) await filling;
-  if (!queue.length) await fill();
-  const [card] = queue;
-  $("done").hidden = Boolean(card);
-  $("stage").hidden = $("panel").hidden = !card;
-  showNext();
-  if (!card) return;
-  if (queue.length <= FEWEST_WAITING) fill().catch((error) => say(error.message, true));
-  Object.assign($("picture"), { src: address(card, "large"), alt: card.name });
-  await $("picture").decode().catch(() => say(`${card.name} can no longer be read. Skip it.`, true));
-  $("name").textContent = card.name;
-  showChoices(card);
+function showPhoto(entry) {
+  const image = [entry?.large, entry?.small].find(isLoaded);
+  $("name").textContent = entry?.card.name ?? "";
+  if (image) {
+    image.id = "picture";
+    if (!image.isConnected) $("frame").replaceChildren(image);
+    return;
+  }
+  let text = "Loading…";
+  if (entry?.isBroken) text = "This photo cannot be shown. It may have been moved or removed.";
+  if (!entry && isExhausted) text = "Every image is labelled or skipped.";
+  $("frame").replaceChildren(make("p", { className: "empty" }, text));
 }
 
 function showChoices(card) {
-  const shares = new Map(card.guesses);
-  const guess = card.guesses[0]?.[0];
-  // A few classes keep their keys. Among many, the keys go to the likeliest.
-  choices = names().length <= KEYS.length ? names() : shares.size ? [...shares.keys()] : names().slice(0, KEYS.length);
-  const button = (name, key, className) => {
-    const share = make("span", { className: "number" }, shares.has(name) ? percent(shares.get(name)) : "");
-    const element = make("button", { className, title: name, onclick: action(() => give(name)) }, make("kbd", {}, key), make("span", { className: "name" }, name), share);
-    element.style.setProperty("--share", `${100 * (shares.get(name) ?? 0)}%`);
-    return element;
-  };
-  const lead = guess === undefined ? [] : [button(guess, "Enter", "guess lead")];
-  $("choices").replaceChildren(...lead, ...choices.map((name, n) => button(name, keysOf(choices)[n], "")));
-  $("question").textContent = guess !== undefined ? "The model's guess" : names().length ? "Which class is it?" : "Name this image's class to begin";
-}
+  const shares = new Map(guessesOf(card));
+  const likeliest = [...shares.keys()].slice(0, LIKELIEST_WITHOUT_DIGIT);
+  const { classes } = shared.status;
+  const offered = [...classes.filter(({ digit }) => digit), ...classes.filter(({ name, digit }) => !digit && likeliest.includes(name))];
+  const lead = likeliest.slice(0, 1).map((name) => ({ name, digit: "Enter" }));
 
-async function give(label, skip = false) {
-  if (!queue.length) return;
-  try {
-    await save([queue[0]], label, skip);
-    queue.shift();
-  } catch (error) {
-    if (!error.isConflict) throw error;
-    say(error.message, true);
-    shared.onStatus(await ask("status"));
+  function update(button, { name, digit }) {
+    button.querySelector("kbd").textContent = digit;
+    button.querySelector(".number").textContent = shares.has(name) ? percent(shares.get(name)) : "";
+    button.style.setProperty("--share", `${100 * (shares.get(name) ?? 0)}%`);
   }
-  await show();
+  showList($("guess"), lead, ({ name }) => name, choiceButton, update);
+  showList($("choices"), offered, ({ name }) => name, choiceButton, update);
+  $("question").textContent = question(card, lead.length > 0);
+  $("panel").hidden = !card && isExhausted;
 }
 
-export async function undone(rows) {
-  const back = rows.length === 1 ? await ask("cards", { rows }) : [];
-  queue = [...back, ...queue.filter(({ row }) => !back.some((card) => card.row === row))];
+function choiceButton({ name }) {
+  const parts = [make("kbd"), make("span", { className: "name" }, name), make("span", { className: "number" })];
+  return make("button", { className: "choice", onclick: (event) => clicked(event, name) }, ...parts);
 }
 
-export function keyAction(key) {
-  const guess = queue[0]?.guesses[0]?.[0];
-  if (key === "enter" || key === " ") return guess === undefined ? null : () => give(guess);
-  if (key === "s") return () => give(null, true);
-  if (key === "/") return () => $("other-class").focus();
-  const name = choices[keysOf(choices).indexOf(key)];
-  return name === undefined ? null : () => give(name);
+function question(card, hasGuess) {
+  if (card && card.label !== null) return `This has been labelled ${card.label} elsewhere`;
+  if (hasGuess) return "The model's guess";
+  return classNames().length ? "Which class is it?" : "Name this image's class to begin";
 }
 
-$("skip").onclick = action(() => give(null, true));
-$("other").onsubmit = action(async () => {
-  const text = $("other-class").value.trim();
-  if (!text) return;
-  const name = names().find((known) => known.toLowerCase() === text.toLowerCase()) ?? (await nameClass(text));
-  $("other-class").value = "";
-  $("other-class").blur();
-  await give(name);
+function clicked(event, label, flags) {
+  if (event.detail === 2) say("The second click of a double click is not used, since the photo had changed.", true);
+  else give(label, flags);
+}
+
+// Save a decision on the photo that is on the screen, and show the next. Return false if there was none to decide on.
+function give(label, flags = {}) {
+  const [entry] = lineup;
+  if (!entry || isSwapped || !($("picture") || flags.is_skipped)) {
+    say(entry || !isExhausted ? "Nothing was saved, since the photo had not been shown yet." : "No photo is left.", true);
+    return false;
+  }
+  lineup.shift();
+  const card = { ...entry.card, label: null };
+  beingSaved.add(card.id);
+  decidedSinceAsking.add(card.id);
+  saveLabels([card], label, flags, card).then(({ error }) => {
+    beingSaved.delete(card.id);
+    if (error) {
+      bringBack(card);
+      noteSwap();
+    }
+  });
+  render();
+  if (lineup.length <= FEWEST_WAITING) loading(fill());
+  return true;
+}
+
+function noteSwap() {
+  isSwapped = true;
+  busy(new Promise((resolve) => setTimeout(resolve, REACTION_MILLISECONDS))).then(() => (isSwapped = false));
+}
+
+// Show a card again, with the guess that it had.
+export function bringBack(card) {
+  lineup = [entryOf(card), ...lineup.filter((entry) => entry.card.id !== card.id)];
+  render();
+}
+
+// Take a card away again, since its label could not be undone.
+export function withdraw(card) {
+  if (current()?.id === card.id) noteSwap();
+  lineup = lineup.filter((entry) => entry.card.id !== card.id);
+  render();
+}
+
+// Get the newest guesses, and drop the photos that are gone or have been labelled elsewhere.
+async function freshen(isOnScreen) {
+  await saved();
+  const changesAsked = shared.changesAsked;
+  const asked = new Set(lineup);
+  const cards = await ask("cards", { ids: lineup.map(({ card }) => card.id) });
+  if (changesAsked !== shared.changesAsked) return; // That change will cause another refresh.
+  const fresh = new Map(cards.map((card) => [card.id, card]));
+  const onScreen = isOnScreen ? lineup[0] : null;
+  lineup = lineup.flatMap((entry) => {
+    const card = fresh.get(entry.card.id);
+    if (!asked.has(entry)) return [entry];
+    if (!card || (entry !== onScreen && !isOpen(card))) return [];
+    if (entry === onScreen) card.guesses = steadyGuesses(entry.card, card);
+    return [entry.isBroken ? entryOf(card) : Object.assign(entry, { card })];
+  });
+  if (onScreen && current()?.id !== onScreen.card.id) {
+    say(`${onScreen.card.name} has been moved, changed or removed.`, true);
+    noteSwap();
+  }
+  render();
+  if (lineup.length <= FEWEST_WAITING) await fill();
+}
+
+// The guess on the screen never changes, or Enter could save one that the user has not seen.
+function steadyGuesses(shown, fresh) {
+  const lead = guessesOf(shown)[0]?.[0];
+  return lead === undefined || lead === fresh.guesses[0]?.[0] ? fresh.guesses : shown.guesses;
+}
+
+export function open() {
+  const shown = current();
+  render();
+  return freshen(false).then(() => shown && shown.id !== current()?.id && noteSwap());
+}
+
+export function refresh() {
+  render();
+  return freshen(true);
+}
+
+export const afterUndo = refresh;
+
+async function giveByDigit(digit) {
+  const classOfDigit = () => shared.status.classes.find((own) => own.digit === digit)?.name;
+  const card = current();
+  if (classOfDigit() === undefined) {
+    // The class may be so new that this tab has not heard of it.
+    await saved();
+    await refreshStatus();
+  }
+  if (classOfDigit() === undefined) say(`No class has the digit ${digit}.`, true);
+  else if (card?.id !== current()?.id) say(`The digit ${digit} was not used, since the photo had changed.`, true);
+  else give(classOfDigit());
+}
+
+// Act on a key, and return whether that has used it up.
+export function onKey(key) {
+  if (key === "enter") {
+    const guess = guessesOf(current())[0]?.[0];
+    if (guess !== undefined || !current()) give(guess);
+    else say("There is no guess for this photo yet. Press a digit, or type a class.", true);
+  } else if (key === "s") {
+    give(null, { is_skipped: true });
+  } else if (key === "/") {
+    $("other-class").focus();
+  } else if (/^\d$/.test(key)) {
+    loading(giveByDigit(key));
+  } else {
+    // Any other letter begins a class's name, so that the rest of the name is not taken for shortcuts.
+    if (/^\p{L}$/u.test(key)) $("other-class").focus();
+    return false;
+  }
+  return true;
+}
+
+$("skip").onclick = (event) => clicked(event, null, { is_skipped: true });
+attachPicker($("other-class"), (name, mayBeNew) => {
+  const isGiven = give(name, { may_add_class: mayBeNew });
+  if (isGiven) $("other-class").blur();
+  return isGiven;
 });

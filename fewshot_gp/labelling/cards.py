@@ -1,0 +1,121 @@
+"""The photos that each view shows, as cards: a photo's id, name and label, and the model's guesses."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fewshot_gp.labelling.folder import Photo
+from fewshot_gp.labelling.session import Session
+
+Card = dict[str, Any]
+
+_GUESSES = 9
+
+
+class Cards:
+    """The labels as they are now, seen with the newest fit that there is.
+
+    That fit may be of fewer labels, other photos and older class names, so nothing here takes its rows for granted.
+
+    Args:
+        session: The running page.
+        patience: How many seconds to wait for a fit of the newest labels. With None there is no limit.
+    """
+
+    def __init__(self, session: Session, patience: float | None = 0) -> None:
+        self._fit = session.fitter.newest(patience)
+        inputs = self._fit.inputs
+        self._photos = inputs.catalogue.photos
+        self._rows = inputs.catalogue.rows
+        with session.lock:
+            self._now = session.snapshot
+            names = [session.store.journal.name_now(name, inputs.step) for name in inputs.classes]
+        # Today's name for each column of the fit's probabilities, or None if its class is gone.
+        self._names = [name if name in self._now.classes else None for name in names]
+
+    def of(self, photos: Iterable[Photo]) -> list[Card]:
+        """Return the cards of these photos."""
+        return [self._card(photo) for photo in photos]
+
+    def of_ids(self, photo_ids: Iterable[str]) -> list[Card]:
+        """Return the cards of those of these photos that are still in the pile."""
+        photos = (self._now.photo(photo_id) for photo_id in photo_ids)
+        return self.of(photo for photo in photos if photo is not None and photo.is_unchanged())
+
+    def suggested(self, count: int, pending: Collection[str]) -> list[Card]:
+        """Return the photos that are most worth a label, besides the `pending` ones, which the page has lined up."""
+        fit = self._fit
+        decided = [photo.id for photo in (*self._now.labelled, *self._now.skipped)]
+        known = {self._rows[photo_id] for photo_id in (*pending, *decided) if photo_id in self._rows}
+        known -= {*fit.inputs.labels, *fit.inputs.skipped}
+        picks = [self._photos[row] for row in fit.pile.suggest(count, list(known)).tolist()]
+        picks = [photo for photo in picks if self._is_offered(photo)]
+        if not picks:  # The fit may not know yet of new photos, or of labels that were taken back.
+            others = (photo for photo in self._now.catalogue.photos if photo.id not in pending)
+            picks = list(islice(filter(self._is_offered, others), count))
+        return self.of(picks)
+
+    def likeliest(self, name: str, count: int) -> list[Card]:
+        """Return the unlabelled photos that the model takes for a class, the surest first, except those left out."""
+        probabilities = self._fit.probabilities
+        columns = [column for column, own in enumerate(self._names) if own == name]
+        if probabilities is None or not columns:
+            return []
+        rows = np.flatnonzero(np.isin(probabilities.argmax(1), columns) & (np.ptp(probabilities, axis=1) > 0))
+        rows = rows[np.argsort(-probabilities[rows].max(1), kind="stable")]
+        photos = (self._photos[row] for row in rows.tolist() if row not in self._fit.inputs.labels)
+        offered = (x for x in photos if self._is_offered(x) and name not in self._now.record(x).left_out_of)
+        return self.of(islice(offered, count))
+
+    def doubted(self) -> list[Card]:
+        """Return the labels that look wrong, the worst first, each with the likelier class as its `proposal`."""
+        fit = self._fit
+        names = dict(zip(fit.inputs.classes, self._names, strict=True))
+        cards = []
+        for row, likelier, probability in [] if fit.probabilities is None else fit.pile.doubted():
+            photo = self._photos[row]
+            record = self._now.record(photo)
+            is_same_label = record.label is not None and record.label == names[fit.inputs.labels[row]]
+            if is_same_label and not record.is_confirmed and names[likelier] not in (None, record.label):
+                cards.append(self._card(photo) | {"proposal": [names[likelier], probability]})
+        return cards
+
+    def for_review(self, part: str, name: str | None) -> Sequence[Photo]:
+        """Return the `skipped` photos, the `replaced` ones, or else the labelled ones of one class or of all."""
+        if part == "skipped":
+            return self._now.skipped
+        if part == "replaced":
+            return list(self._now.replaced)
+        return [photo for photo in reversed(self._now.labelled) if name in (None, self._now.record(photo).label)]
+
+    def _is_offered(self, photo: Photo) -> bool:
+        return self._now.is_open(photo) and photo.is_unchanged()
+
+    def _card(self, photo: Photo) -> Card:
+        record = self._now.record(photo)
+        return {
+            "id": photo.id,
+            "name": photo.name,
+            "label": record.label,
+            "is_skipped": record.is_skipped,
+            "is_confirmed": record.is_confirmed,
+            "earlier_label": self._now.replaced.get(photo),
+            "guesses": self._guesses(photo),
+        }
+
+    def _guesses(self, photo: Photo) -> list[tuple[str, float]]:
+        """Return the likeliest classes and their probabilities, or none if the fit has no opinion on the photo."""
+        row = self._rows.get(photo.id)
+        if self._fit.probabilities is None or row is None or row in self._fit.inputs.labels:
+            return []
+        probabilities = self._fit.probabilities[row]
+        if np.ptp(probabilities) == 0:
+            return []
+        by_name: dict[str, float] = {}
+        for name, probability in zip(self._names, probabilities.tolist(), strict=True):
+            if name is not None:
+                by_name[name] = by_name.get(name, 0) + probability
+        likeliest = sorted(by_name, key=by_name.__getitem__, reverse=True)[:_GUESSES]
+        return [(name, round(by_name[name], 4)) for name in likeliest]

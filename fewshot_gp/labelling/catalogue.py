@@ -1,0 +1,69 @@
+"""A scan of the pile's folder together with the features of its photos."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from fewshot_gp.api.pile_images import PileOfImages
+from fewshot_gp.labelling.folder import LeftOut, Scan
+
+
+class Catalogue:
+    """The pile at one moment. It never changes: when the folder does, `updated` makes another.
+
+    Attributes:
+        number: How many catalogues came before it.
+        scan: What the folder held.
+        images: The features, with one row a readable photo.
+        photos: The readable photos, in the order of the rows.
+        rows: The row of each photo, by its id.
+        by_path: The readable photos, by their path in the label file.
+        left_out: All other files, with the pictures among them first.
+    """
+
+    def __init__(self, scan: Scan, images: PileOfImages, number: int = 0) -> None:
+        self.number = number
+        self.scan = scan
+        self.images = images
+        self.photos = [photo for photo in scan.photos if photo.path not in images.unreadable]
+        self.rows = {photo.id: row for row, photo in enumerate(self.photos)}
+        self.by_path = {photo.listed_as: photo for photo in self.photos}
+        unreadable = [
+            LeftOut(photo.name, _as_sentence(images.unreadable[photo.path]))
+            for photo in scan.photos
+            if photo.path in images.unreadable
+        ]
+        self.left_out = sorted([*unreadable, *scan.left_out], key=lambda file: (not file.is_picture, file.name))
+
+    @classmethod
+    def encoded(cls, scan: Scan, **options: Any) -> "Catalogue":
+        """Encode the photos of a scan. `options` are those of `ImageClassifier`."""
+        return cls(scan, PileOfImages([photo.path for photo in scan.photos], **options))
+
+    def updated(self, scan: Scan, is_wanted: Callable[[], bool]) -> "Catalogue":
+        """Return the catalogue of a later scan, for which only new and changed photos are encoded.
+
+        Once `is_wanted` returns false the encoding stops, and the result must not be used.
+        """
+        if scan.photos == self.scan.photos:
+            return Catalogue(scan, self.images, self.number + 1)
+        unchanged = {photo.path for photo in set(scan.photos) & set(self.scan.photos)}
+        images = self.images.updated([photo.path for photo in scan.photos], unchanged, is_wanted)
+        return Catalogue(scan, images, self.number + 1)
+
+    def changes_since(self, earlier: "Catalogue") -> Counter[str]:
+        """Count the photos that were `added`, `removed`, `moved` and `changed` since an earlier catalogue."""
+        now, then = self.by_path, earlier.by_path
+        # A file keeps its size and its time of writing when it is moved.
+        new = Counter(now[path].stamp[:2] for path in now.keys() - then.keys())
+        gone = Counter(then[path].stamp[:2] for path in then.keys() - now.keys())
+        return Counter(
+            added=(new - gone).total(),
+            removed=(gone - new).total(),
+            moved=(new & gone).total(),
+            changed=sum(now[path].stamp[:2] != then[path].stamp[:2] for path in now.keys() & then.keys()),
+        )
+
+
+def _as_sentence(reason: str) -> str:
+    return f"{reason[:1].upper()}{reason[1:].rstrip('.')}."

@@ -1,0 +1,166 @@
+"""The model that follows the labels. It is fitted in a thread of its own, so that no action waits for it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from fewshot_gp.api.pile import Pile
+from fewshot_gp.api.pile_images import PileOfImages
+from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.labelling.catalogue import Catalogue
+
+log = logging.getLogger(__name__)
+
+_MOST_FITS_WITHOUT_ESTIMATE = 4
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a fit depends on. Two are equal if they give the same fit.
+
+    Attributes:
+        images: The features.
+        classes: The names, in the order of the probabilities' columns.
+        labels: The class of each labelled row, the latest last.
+        skipped: The rows that are never suggested.
+        catalogue: It tells which photo each row is.
+        step: The number of the journal's step that the names are from.
+    """
+
+    images: PileOfImages
+    classes: list[str]
+    labels: dict[int, str]
+    skipped: set[int]
+    catalogue: Catalogue = field(compare=False)
+    step: int = field(compare=False)
+
+
+class Fit(NamedTuple):
+    """A pile with its labels. `probabilities` is [photos, classes], or None if there are fewer than two classes."""
+
+    inputs: Inputs
+    pile: Pile
+    probabilities: np.ndarray | None
+
+
+class Estimate(NamedTuple):
+    """The 90% interval for the accuracy on the unlabelled photos, and whether more labels have stopped helping."""
+
+    inputs: Inputs | None = None
+    interval: tuple[float, float] | None = None
+    stopped_helping: bool = False
+
+
+class Fitter:
+    """Keeps fitting the newest inputs. The first fit is made at once.
+
+    Args:
+        inputs: Those of the first fit.
+        on_estimate: Called from the fitting thread with each new estimate.
+
+    Attributes:
+        fit: The latest fit, which may be of earlier inputs.
+        fits: How many fits there have been.
+        estimate: The latest estimate.
+        failure: Why the newest inputs could not be fitted. It is empty if they could.
+    """
+
+    def __init__(self, inputs: Inputs, on_estimate: Callable[[Estimate], None]) -> None:
+        self._changed = threading.Condition()
+        self._wanted = inputs
+        self._on_estimate = on_estimate
+        self._is_closed = False
+        self._unlabelled: tuple[PileOfImages, Pile] | None = None
+        self.fit = self._fitted(inputs)
+        self.fit.pile.suggest(1)  # This finds the neighbours, which the page would otherwise wait for.
+        self.fits = 1
+        self.estimate = Estimate()
+        self.failure = ""
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    @property
+    def wanted(self) -> Inputs:
+        """The newest inputs."""
+        return self._wanted
+
+    def submit(self, inputs: Inputs) -> None:
+        """Ask for a fit of these inputs, in place of any that have not been begun."""
+        with self._changed:
+            if inputs != self._wanted:
+                self._wanted = inputs
+                self.failure = ""
+                self._changed.notify_all()
+
+    def newest(self, patience: float | None) -> Fit:
+        """Return the fit of the newest inputs, or the one before if that takes more than `patience` seconds.
+
+        With no limit on the patience, a failed fit is raised as a `FewShotError`.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure or self.fit.inputs is self._wanted, patience)
+            if self.failure and patience is None:
+                raise FewShotError(self.failure)
+            return self.fit
+
+    def close(self) -> None:
+        """Stop the thread, once it has finished its fit."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        inputs = None
+        fits_without_estimate = 0
+        while (inputs := self._next_inputs(inputs)) is not None:
+            try:
+                if self.fit.inputs is not inputs:
+                    self._publish(self._fitted(inputs))
+                fits_without_estimate += 1
+                # The estimate takes two more fits, so it is put off while labels keep coming.
+                if self._wanted is inputs or fits_without_estimate > _MOST_FITS_WITHOUT_ESTIMATE:
+                    estimate = _estimated(self.fit)
+                    self._on_estimate(estimate)
+                    self.estimate = estimate
+                    fits_without_estimate = 0
+            except Exception as error:  # The labels are safe, and the page must say why there is no model.
+                if not isinstance(error, FewShotError):
+                    log.exception("The model could not be fitted.")
+                with self._changed:
+                    if self._wanted is inputs:
+                        self.failure = f"The model could not be fitted: {brief(error)} Your labels are saved."
+                        self._changed.notify_all()
+
+    def _next_inputs(self, done: Inputs | None) -> Inputs | None:
+        """Wait for other inputs than those that are done, and return them. Return None once the fitter is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or self._wanted is not done)
+            return None if self._is_closed else self._wanted
+
+    def _publish(self, fit: Fit) -> None:
+        with self._changed:
+            self.fit = fit
+            self.fits += 1
+            self._changed.notify_all()
+
+    def _fitted(self, inputs: Inputs) -> Fit:
+        if len(inputs.images.paths) < 2:
+            raise FewShotError("The folder has fewer than two readable photos.")
+        known = self._unlabelled
+        if known is None or known[0] is not inputs.images or known[1].classes != inputs.classes:
+            known = self._unlabelled = (inputs.images, inputs.images.pile(inputs.classes))
+        pile = known[1].copy()
+        pile.label(list(inputs.labels), list(inputs.labels.values()))
+        pile.skip(list(inputs.skipped))
+        return Fit(inputs, pile, pile.predict_proba() if len(inputs.classes) > 1 else None)
+
+
+def _estimated(fit: Fit) -> Estimate:
+    if fit.probabilities is None or len(fit.inputs.labels) == len(fit.pile):
+        return Estimate(fit.inputs)
+    return Estimate(fit.inputs, fit.pile.accuracy_interval(), fit.pile.stopped_helping())

@@ -1,0 +1,113 @@
+"""Keeping each label with its photo when photos are moved, renamed or replaced."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+
+from fewshot_gp.labelling.folder import Photo
+from fewshot_gp.labelling.merging import new_key
+from fewshot_gp.labelling.pictures import Pictures
+from fewshot_gp.labelling.state import Record
+
+
+@dataclass
+class Followed:
+    """What has to change so that every record is with its own photo.
+
+    Attributes:
+        records: The changed records, by key. None removes one.
+        moved: How many labels have followed their photo to another path, or have got it back.
+    """
+
+    records: dict[str, Record | None] = field(default_factory=dict)
+    moved: int = 0
+
+
+def follow(
+    records: Mapping[str, Record],
+    photos: Mapping[str, Photo],
+    pictures: Pictures,
+    is_elsewhere: Callable[[str], bool],
+) -> Followed:
+    """Match records to photos by their content.
+
+    A record whose photo has moved goes with it. One whose path now holds another picture is set aside.
+
+    Args:
+        records: By key.
+        photos: The pile's photos, by their path in the label file.
+        pictures: Gives their fingerprints.
+        is_elsewhere: Tells whether a path leads to a file outside the pile. Such a record is another pile's.
+
+    Raises:
+        PhotoChanged: If the folder changes meanwhile.
+    """
+    found = Followed()
+    settled: dict[str, str] = {}  # The keys of the records that are with their own photo, by path.
+    lost: dict[str, Record] = {}
+    for key, record in records.items():
+        photo = None if record.is_set_aside else photos.get(record.path)
+        if photo is None:
+            if record.fingerprint and not is_elsewhere(record.path):
+                lost[key] = record
+        elif record.fingerprint is None:
+            settled[record.path] = key
+            if record.has_work:
+                found.records[key] = replace(record, fingerprint=pictures.fingerprint(photo))
+        elif record.fingerprint.content == pictures.content_digest(photo):
+            settled[record.path] = key
+        else:
+            lost[key] = record
+    if not lost:
+        return found
+
+    by_size: dict[int, list[Photo]] = defaultdict(list)
+    for photo in photos.values():
+        holder = records[settled[photo.listed_as]] if photo.listed_as in settled else None
+        if holder is None or holder.label is None:
+            by_size[photo.stamp[0]].append(photo)
+
+    # Where identical photos compete for one copy, a label counts for more than a skip.
+    for key, record in sorted(lost.items(), key=lambda pair: pair[1].label is None):
+        photo = _same_content(record, by_size, pictures)
+        if photo is None or (photo.listed_as in settled and not record.has_work):
+            continue
+        by_size[photo.stamp[0]].remove(photo)
+        del lost[key]
+        moved = replace(record, path=photo.listed_as, is_set_aside=False)
+        if blank_key := settled.get(photo.listed_as):  # The new path has a row of its own, without a label.
+            blank = records[blank_key]
+            moved = replace(moved, cells={**moved.cells, **blank.cells}, has_row=moved.has_row or blank.has_row)
+            found.records[blank_key] = None
+        found.records[key] = moved
+        found.moved += record.label is not None
+        settled[photo.listed_as] = key
+
+    for key, record in lost.items():
+        if not record.is_set_aside and record.path in photos:
+            _settle_changed_photo(key, record, photos[record.path], record.path in settled, pictures, found)
+    return found
+
+
+def _same_content(record: Record, by_size: Mapping[int, list[Photo]], pictures: Pictures) -> Photo | None:
+    """Return a photo with the very bytes that the record's had. Of several copies, prefer one of the same name."""
+    if record.fingerprint is None:
+        return None
+    name = PurePosixPath(record.path).name
+    same_size = by_size.get(record.fingerprint.size, [])
+    likeliest_first = sorted(same_size, key=lambda photo: (photo.listed_as != record.path, photo.path.name != name))
+    return next((x for x in likeliest_first if pictures.content_digest(x) == record.fingerprint.content), None)
+
+
+def _settle_changed_photo(
+    key: str, record: Record, photo: Photo, is_taken: bool, pictures: Pictures, found: Followed
+) -> None:
+    """Decide on a record whose path holds other bytes, and whose own bytes are nowhere in the pile."""
+    fingerprint = pictures.fingerprint(photo)
+    if not is_taken and record.fingerprint and fingerprint.picture == record.fingerprint.picture:
+        found.records[key] = replace(record, fingerprint=fingerprint)  # Only its tags were edited.
+        return
+    found.records[key] = replace(record, is_set_aside=True)
+    if record.has_row and record.cells and not is_taken:  # The user's other columns stay in the label file.
+        found.records[new_key()] = Record(record.path, has_row=True, cells=record.cells)

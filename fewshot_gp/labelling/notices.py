@@ -1,0 +1,81 @@
+"""What the page tells the user about changes that were made elsewhere: in the label file, or in the folder."""
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
+
+from fewshot_gp.labelling.merging import Merge
+
+_MOST_MERGES = 3
+
+
+class Notice(NamedTuple):
+    """A message that stays until it is dismissed. `step` names a step that the user may want to undo."""
+
+    id: int
+    text: str
+    step: str | None = None
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 label` or `2,000 labels`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+class Notices:
+    """The latest merges of the label file, and one running total of the changes in the folder."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._merges: list[Notice] = []
+        self._folder: Notice | None = None
+        self._folder_changes: Counter[str] = Counter()
+
+    def current(self) -> list[Notice]:
+        """Return the notices that have not been dismissed, the latest merge first."""
+        notices = self._merges[::-1]
+        return notices if self._folder is None else [*notices, self._folder]
+
+    def dismiss(self, notice_id: int) -> None:
+        """Stop showing a notice."""
+        self._merges = [notice for notice in self._merges if notice.id != notice_id]
+        if self._folder is not None and self._folder.id == notice_id:
+            self._folder = None
+            self._folder_changes.clear()
+
+    def note_undo(self, step: str) -> None:
+        """Drop the notice of a merge that has been undone."""
+        self._merges = [notice for notice in self._merges if notice.step != step]
+
+    def note_merge(self, merge: Merge, file_name: str) -> None:
+        """Say what an edit of the label file changed, and what it would have wiped."""
+        counts = {"added": merge.added, "changed": merge.changed, "removed": merge.removed}
+        changes = [f"{counted(count, 'label')} {verb}" for verb, count in counts.items() if count]
+        if not changes and not merge.kept:
+            return
+        text = f"An edit of {file_name} was merged: {', '.join(changes) or 'no label changed'}."
+        if merge.kept:
+            text += f" Kept {counted(merge.kept, 'newer label')} that the saved file did not have."
+        self._add(text, merge.step.name if changes else None)
+
+    def note_restored(self, file_name: str, journal_name: str) -> None:
+        """Say that a missing label file was written again."""
+        self._add(f"{file_name} was missing or empty, and was restored. To start afresh, delete {journal_name} too.")
+
+    def note_folder(self, changes: Counter[str], followed: int) -> None:
+        """Add to the totals of photos that were added, removed, moved or changed, and of labels that followed."""
+        if not changes.total() and not followed:
+            return
+        total = self._folder_changes
+        total.update(changes, followed=followed)
+        verbs = [verb for verb in ("added", "removed", "moved", "changed") if total[verb]]
+        sentences = []
+        if verbs:
+            parts = ", ".join(f"{counted(total[verb], 'photo')} {verb}" for verb in verbs)
+            sentences.append(f"The folder has changed: {parts}.")
+        if total["followed"]:
+            sentences.append(f"Found the photo of {counted(total['followed'], 'label')} again by its content.")
+        self._folder = Notice(next(self._ids), " ".join(sentences))
+
+    def _add(self, text: str, step: str | None = None) -> None:
+        self._merges = [*self._merges, Notice(next(self._ids), text, step)][-_MOST_MERGES:]

@@ -1,0 +1,79 @@
+"""The pictures that the page shows of the photos, and the fingerprints that recognise them later."""
+
+import functools
+import hashlib
+import io
+
+from PIL import Image
+
+from fewshot_gp._util.files import file_digest
+from fewshot_gp.encoders.images import UnreadableImage, read_header, read_image
+from fewshot_gp.encoders.scans import Scans
+from fewshot_gp.labelling.folder import Photo
+from fewshot_gp.labelling.state import Conflict, Fingerprint
+
+SIDES = {"small": 256, "large": 1024}
+_THUMBNAILS_KEPT = 256
+_DIGEST_LENGTH = 24
+
+
+class PhotoChanged(Conflict):
+    """A photo is no longer the file that the page was shown."""
+
+    def __init__(self, photo: Photo) -> None:
+        super().__init__(f"{photo.name} has been moved, changed or removed.")
+
+
+class Pictures:
+    """Reads photos, and remembers what is costly to work out. `scans` says how deep images become 8-bit ones.
+
+    Every method raises `PhotoChanged` if it has to read a file that is no longer the one that was scanned.
+    """
+
+    def __init__(self, scans: Scans) -> None:
+        self._scans = scans
+        self._thumbnail = functools.lru_cache(_THUMBNAILS_KEPT)(self._encode)
+        self._content_digests: dict[str, str] = {}
+        self._picture_digests: dict[str, str] = {}
+
+    def jpeg(self, photo: Photo, size: str) -> bytes:
+        """Return the photo as a JPEG of one of the `SIDES`. Browsers show no TIFF or HEIC, and a tunnel is slow."""
+        require_unchanged(photo)
+        encode = self._thumbnail if size == "small" else self._encode
+        return encode(photo, SIDES[size])
+
+    def content_digest(self, photo: Photo) -> str:
+        """Return a digest of the file's bytes."""
+        if photo.id not in self._content_digests:
+            try:
+                digest = file_digest(photo.path).hex()
+            except OSError as error:
+                raise PhotoChanged(photo) from error
+            require_unchanged(photo)
+            self._content_digests[photo.id] = digest[:_DIGEST_LENGTH]
+        return self._content_digests[photo.id]
+
+    def fingerprint(self, photo: Photo) -> Fingerprint:
+        """Return what the photo is recognised by."""
+        if photo.id not in self._picture_digests:
+            thumbnail = self._thumbnail(photo, SIDES["small"])
+            self._picture_digests[photo.id] = hashlib.sha256(thumbnail).hexdigest()[:_DIGEST_LENGTH]
+        return Fingerprint(photo.stamp[0], self.content_digest(photo), self._picture_digests[photo.id])
+
+    def _encode(self, photo: Photo, side: int) -> bytes:
+        try:
+            reduction = read_header(photo.path, self._scans).reduction(side // 2)
+            picture = read_image(photo.path, reduction, self._scans)
+        except UnreadableImage as error:  # It was readable when it was encoded.
+            raise PhotoChanged(photo) from error
+        require_unchanged(photo)
+        picture.thumbnail((side, side), Image.Resampling.BICUBIC)
+        stream = io.BytesIO()
+        picture.save(stream, "JPEG", quality=88, comment=b"")
+        return stream.getvalue()
+
+
+def require_unchanged(photo: Photo) -> None:
+    """Raise `PhotoChanged` unless the file is still the one that was scanned."""
+    if not photo.is_unchanged():
+        raise PhotoChanged(photo)

@@ -1,0 +1,102 @@
+"""Where a pile keeps its labels by default, so that it finds them from any working folder."""
+
+import logging
+import os
+from pathlib import Path
+
+import platformdirs
+
+from fewshot_gp._util.files import free_name, read_versioned, value_digest, write_json
+from fewshot_gp.data.own.label_table import read_label_rows
+from fewshot_gp.data.own.locating import locate
+from fewshot_gp.errors import FewShotError, brief
+from fewshot_gp.labelling.journal import journal_of
+from fewshot_gp.labelling.upgrading import classes_of_page_file, page_file_of
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def find_label_file(root: Path) -> Path:
+    """Return the label file of the pile in `root`. It need not exist yet.
+
+    It lies beside the pile's folder, as `<name>-labels.csv`. A file of that name in the working folder or in the pile's
+    own is used too if it has the pile's labels. So is a new one in the working folder, if the usual place is read-only.
+    """
+    root = root.resolve()
+    remembered = _remembered(root)
+    if remembered is not None and _is_in_use(remembered):
+        return _shortest(remembered)
+    name = f"{root.name}-labels.csv"
+    beside = root.parent / name
+    others = [file for file in dict.fromkeys([Path.cwd() / name, root / name]) if file != beside]
+    found = [file for file in others if _is_of_pile(file, root)]
+    if _is_in_use(beside):
+        found.insert(0, beside)
+    if len(found) > 1:
+        found.sort(key=lambda file: -_count_rows(file, root))
+        log.warning(f"{found[0]} has the most labels of this pile, and is used. To use {found[1]}, give --labels.")
+    if found:
+        return _shortest(found[0])
+    if os.access(root.parent, os.W_OK):
+        return _shortest(beside)
+    return free_name(Path(name))
+
+
+def remember_label_file(root: Path, file: Path) -> None:
+    """Note where a pile's labels are, if that is not beside the pile."""
+    root = root.resolve()
+    file = file.parent.resolve() / file.name
+    if file in (root.parent / f"{root.name}-labels.csv", _remembered(root)):
+        return
+    try:
+        write_json(_note_of(root), {"format_version": FORMAT_VERSION, "folder": str(root), "labels": str(file)})
+    except OSError as error:
+        log.warning(f"The place of {file} cannot be noted ({brief(error)}). From another folder, give it as --labels.")
+
+
+def results_folder(file: Path) -> Path:
+    """Return the default folder for the results that go with a label file."""
+    return file.with_name(f"{file.stem.removesuffix('-labels')}-results")
+
+
+def _note_of(root: Path) -> Path:
+    return platformdirs.user_state_path("fewshot_gp") / "piles" / f"{value_digest(str(root))[:32]}.json"
+
+
+def _remembered(root: Path) -> Path | None:
+    note = _note_of(root)
+    return Path(read_versioned(note, FORMAT_VERSION)["labels"]) if note.exists() else None
+
+
+def _is_in_use(file: Path) -> bool:
+    return file.exists() or journal_of(file).exists() or page_file_of(file).exists()
+
+
+def _is_of_pile(file: Path, root: Path) -> bool:
+    """Return whether a file of the right name is this pile's. Another pile of the same name may have written it."""
+    if not file.exists():
+        return False
+    has_only_classes = not _paths_in(file) and page_file_of(file).exists()
+    return has_only_classes or _count_rows(file, root) > 0
+
+
+def _count_rows(file: Path, root: Path) -> int:
+    """Return how many of a label file's rows lie in the pile."""
+    return sum(path.parent.resolve().is_relative_to(root) for path in _paths_in(file))
+
+
+def _paths_in(file: Path) -> list[Path]:
+    if not file.exists() or not file.read_bytes().strip():
+        return []
+    try:
+        rows = read_label_rows(file, classes_of_page_file(file))
+    except FewShotError as error:
+        raise FewShotError(f"{error} Or, if that is not this pile's label file, name another with --labels.") from error
+    return [locate(file.parent, row.path) for row in rows]
+
+
+def _shortest(file: Path) -> Path:
+    """Return the path from the working folder if the file lies under that, since messages show it."""
+    return file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file

@@ -1,0 +1,55 @@
+"""Taking a step back, without touching what another tab or an editor has done since."""
+
+from dataclasses import replace
+
+from fewshot_gp.labelling.classes import with_restored
+from fewshot_gp.labelling.journal import Journal
+from fewshot_gp.labelling.state import Conflict, Record, Step
+
+
+def undoing(journal: Journal, number: int) -> Step:
+    """Return the step that takes back a labelling, a merged save, or the adding, merging or deleting of a class.
+
+    Args:
+        journal: It is not changed.
+        number: The step to take back. Labels that have been decided on again since then stay as they are.
+
+    Raises:
+        Conflict: If nothing of the step is left to take back.
+    """
+    step = journal.steps[number - 1]
+    before = journal.state_at(number - 1)
+    classes = dict(journal.state.classes)
+    restored = step.renamed[0] if step.renamed else None
+    if restored is not None:
+        classes = with_restored(classes, restored, before.classes)
+
+    records: dict[str, Record | None] = {}
+    for key in step.records:
+        now = journal.state.records.get(key)
+        if now is None or now.changed_at != number:
+            continue
+        earlier = before.records.get(key, Record(now.path))
+        label = earlier.label
+        if label is not None and label != restored:
+            label = journal.name_now(label, number)
+            if label is None:  # Its class has been deleted since.
+                continue
+        records[key] = replace(
+            now,
+            label=label,
+            has_row=earlier.has_row or (now.has_row and bool(now.cells)),
+            is_skipped=earlier.is_skipped,
+            is_confirmed=earlier.is_confirmed,
+            labelled_at=earlier.labelled_at,
+            changed_at=earlier.changed_at,
+        )
+
+    in_use = {record.label for record in (journal.state.records | records).values() if record is not None}
+    for added in (step.classes or {}).keys() - before.classes.keys():
+        name = journal.name_now(added, number)
+        if name == added and name not in in_use:
+            classes.pop(added, None)
+    if not records and classes == journal.state.classes:
+        raise Conflict("That cannot be undone, since it has been changed again in another tab or in the label file.")
+    return Step("undo", records, classes, undoes=number)
