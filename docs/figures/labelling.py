@@ -26,8 +26,7 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
             page.goto(address)
             for _ in range(70):
                 expect(page.locator("body")).to_have_attribute("aria-busy", "false", timeout=30_000)
-                page.fill("#other-class", str(truth[int(Path(page.inner_text("#name")).stem)]))
-                page.keyboard.press("Enter")
+                page.keyboard.press(str(truth[int(Path(page.inner_text("#name")).stem)]))
                 page.wait_for_timeout(600)
             page.wait_for_timeout(4000)
             page.screenshot(path=Path(__file__).with_suffix(".png"))

@@ -74,7 +74,7 @@ class Notices:
             parts = ", ".join(f"{counted(total[verb], 'photo')} {verb}" for verb in verbs)
             sentences.append(f"The folder has changed: {parts}.")
         if total["followed"]:
-            sentences.append(f"Found the photo of {counted(total['followed'], 'label')} again by its content.")
+            sentences.append(f"{counted(total['followed'], 'label')} followed a photo to its new place.")
         self._folder = Notice(next(self._ids), " ".join(sentences))
 
     def _add(self, text: str, step: str | None = None) -> None:

@@ -156,7 +156,7 @@ async function freshen(isOnScreen) {
   const changesAsked = shared.changesAsked;
   const asked = new Set(lineup);
   const cards = await ask("cards", { ids: lineup.map(({ card }) => card.id) });
-  if (changesAsked !== shared.changesAsked) return; // That change will cause another refresh.
+  if (changesAsked !== shared.changesAsked) return freshen(true); // The answer is out of date already.
   const fresh = new Map(cards.map((card) => [card.id, card]));
   const onScreen = isOnScreen ? lineup[0] : null;
   lineup = lineup.flatMap((entry) => {

@@ -14,6 +14,8 @@ import { missing, unreadable } from "./tables.js";
 // A view can `open`, `refresh` when something has changed elsewhere, and load anew `afterUndo`. Some have `onKey`.
 const VIEWS = { label, grid, review, unreadable, missing };
 let view = null;
+let isViewStale = false;
+let isRefreshing = false;
 
 const tabOf = (name) => document.querySelector(`nav [data-view=${name}]`);
 
@@ -51,7 +53,7 @@ function showNotices(status) {
     return { key: id, text, buttons };
   });
   if (status.replaced) {
-    const text = `Another picture has taken the place of ${counted(status.replaced, "labelled photo")}. Such a label is not used until you confirm it.`;
+    const text = `Not used until you confirm: ${counted(status.replaced, "label")} whose photo was replaced.`;
     const show = () => {
       review.choosePart("replaced");
       open("review");
@@ -64,11 +66,23 @@ function showNotices(status) {
   showProblem("file", status.file_problem && `${status.file_problem} ${safe}`);
 }
 
+// Changes may come faster than a view can follow, so one refresh runs at a time, and one more covers all that it missed.
+async function refreshView() {
+  isViewStale = true;
+  if (isRefreshing) return;
+  isRefreshing = true;
+  while (isViewStale) {
+    isViewStale = false;
+    await loading(VIEWS[view].refresh());
+  }
+  isRefreshing = false;
+}
+
 onStatus((status, before) => {
   showTabs(status);
   showNotices(status);
   const hasChanged = ["step", "photos", "fits", "is_current"].some((key) => status[key] !== before?.[key]);
-  if (view && hasChanged) loading(VIEWS[view].refresh());
+  if (view && hasChanged) refreshView();
 });
 
 document.onkeydown = (event) => {

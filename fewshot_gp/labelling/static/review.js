@@ -196,12 +196,15 @@ export async function open() {
 export async function refresh() {
   showBar();
   if (isLoading) return;
-  if (!tiles.length || (className !== null && !classNames().includes(className))) return open();
+  if (!tiles.length || (className !== null && !classNames().includes(className))) {
+    loading(open()); // It may wait for a fit, and other views' refreshes must not wait for that.
+    return;
+  }
   await saved();
   const changesAsked = shared.changesAsked;
   const shown = tiles;
   const cards = await ask("cards", { ids: shown.map(({ card }) => card.id) });
-  if (changesAsked !== shared.changesAsked) return; // That change will cause another refresh.
+  if (changesAsked !== shared.changesAsked) return refresh(); // The answer is out of date already.
   const fresh = new Map(cards.map((card) => [card.id, card]));
   for (const tile of shown) {
     const card = fresh.get(tile.card.id);
