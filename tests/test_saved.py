@@ -74,6 +74,16 @@ def test_saving_never_overwrites_unasked(saved):
     assert (saved / "notes.txt").exists()
 
 
+def test_a_model_wins_over_a_copy_that_is_nested_in_it(saved):
+    model = SavedModel.load(saved)
+    replace(model, classes=["nested", "copy"]).save(saved / "model")
+    replace(model, classes=["new", "names"]).save(saved, overwrite=True)
+    assert [SavedModel.load(x).classes for x in (saved, saved.parent)] == [["new", "names"]] * 2
+    (saved / "model.json").unlink()
+    with pytest.raises(FewShotError, match=r"no model\.json"):
+        SavedModel.load(saved)
+
+
 @pytest.mark.slow
 def test_loading_needs_no_lightning(saved):
     code = f"import sys, fewshot_gp; fewshot_gp.GPEnsembleClassifier.load({str(saved)!r}); print(sorted(sys.modules))"

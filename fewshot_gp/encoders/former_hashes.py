@@ -267,7 +267,7 @@ def _spellings(reported: dict[str, Any], settings: dict[str, Any]) -> Iterator[t
     if "processor_class" in preprocess:
         yield ["preprocess"], [{}, {"processor_class": preprocess["processor_class"]}]
     size = preprocess.get("size")
-    if isinstance(size, list) and len(set(size)) == 1:
+    if isinstance(size, list) and len(size) == 2 and size[0] == size[1]:
         yield ["preprocess"], [{"size": size}, {"size": size[0]}]
 
     # transformers 4 leaves these defaults out.

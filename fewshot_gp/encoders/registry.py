@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -219,7 +220,7 @@ def _load(
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     loader = importlib.import_module(entry) if isinstance(entry := LOADERS[library], str) else entry
     load = loader.load if text else getattr(loader, "load_image_tower", loader.load)
-    if revision is not None:
+    if revision is not None and library in _SHIPPED:
         try:
             return load(model, revision)
         except Exception as error:  # The libraries raise many types for a revision that is gone or out of reach.
@@ -228,7 +229,7 @@ def _load(
                 f"({brief(error, 120)}). The newest one at hand is tried, and is used only if it has the same weights."
             )
     try:
-        return load(model)
+        encoder = load(model)
     except FewShotError as error:
         raise FewShotError(f"Cannot load the encoder {name}. {error}") from error
     except Exception as error:  # The libraries raise many types for a bad name, a bad file or no network.
@@ -237,3 +238,6 @@ def _load(
             "Check the name and the network, or give a local copy (open_clip:local-dir:DIR, timm:local-dir:DIR, "
             f"hf:DIR){remedy}."
         ) from error
+    if library not in _SHIPPED and encoder.origin is not None:
+        return replace(encoder, origin=None)  # A plugin may have changed the network since it was read from its files.
+    return encoder

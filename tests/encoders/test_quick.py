@@ -41,6 +41,19 @@ def test_they_give_their_libraries_features_and_only_for_the_very_weights():
     assert quick_towers([*records, EncoderRecord("clip_rn50", "0")], {}) is None
 
 
+@pytest.mark.parametrize(
+    "digest",
+    [
+        "0e5964f8dad369ae4c91dcc99e5c150119acfd1beebb79f222a70a3333326916",  # Made under transformers 4.57.1.
+        "6b661577afb32768ccbbdfd0b0d774a386afa0c4d1520472e170873992115b47",  # Made under 5.27.1.
+    ],
+)
+def test_either_former_hash_of_dinov2_is_accepted(digest):
+    record = EncoderRecord(NAMES[1], digest)
+    assert record.accepts(load_encoders([record.name])[0].record(record.name))
+    assert quick_towers([record], {}) is not None
+
+
 def test_one_image_is_answered_alike_without_importing_them():
     model = ImageClassifier(NAMES, precision="float32", batch_size=4).fit(fakes.make_swatches("photos", 2))
     model.save("model")
