@@ -101,6 +101,7 @@ class Cards:
             "label": record.label,
             "is_skipped": record.is_skipped,
             "is_confirmed": record.is_confirmed,
+            "left_out_of": record.left_out_of,
             "earlier_label": self._now.replaced.get(photo),
             "guesses": self._guesses(photo),
         }

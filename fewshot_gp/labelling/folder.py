@@ -33,7 +33,7 @@ class Photo(NamedTuple):
         path: Where it lies.
         name: Its path inside the pile's folder.
         listed_as: Its path as the label file spells it.
-        stamp: Its size, and the times when its content and its inode last changed.
+        stamp: Its size, the time when it was last written, and its inode.
     """
 
     id: str
@@ -136,6 +136,8 @@ class Folder:
                 found.left_out.append(_no_image(path, _printable(name)))
         elif reason := _why_not_listable(listed_as):
             found.left_out.append(LeftOut(_printable(name), reason))
+        elif not os.access(path, os.R_OK):
+            found.left_out.append(LeftOut(name, "You have no permission to read it."))
         elif stamp[0] == 0:
             found.left_out.append(LeftOut(name, "The file is empty."))
         else:
@@ -152,7 +154,7 @@ class Folder:
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def _holds_results(folder: Path) -> bool:

@@ -10,6 +10,8 @@ from fewshot_gp.labelling.merging import new_key
 from fewshot_gp.labelling.pictures import Pictures
 from fewshot_gp.labelling.state import Record
 
+_MOST_DECODED = 20  # Some piles give thousands of files one name, each in a folder of its own.
+
 
 @dataclass
 class Followed:
@@ -63,30 +65,35 @@ def follow(
         return found
 
     by_size: dict[int, list[Photo]] = defaultdict(list)
+    by_name: dict[str, list[Photo]] = defaultdict(list)
     for photo in photos.values():
         holder = records[settled[photo.listed_as]] if photo.listed_as in settled else None
         if holder is None or holder.label is None:
             by_size[photo.stamp[0]].append(photo)
+            by_name[photo.path.name].append(photo)
 
     # Where identical photos compete for one copy, a label counts for more than a skip.
     for key, record in sorted(lost.items(), key=lambda pair: pair[1].label is None):
-        photo = _same_content(record, by_size, pictures)
+        photo = _same_content(record, by_size, pictures) or _same_picture(record, by_name, pictures)
         if photo is None or (photo.listed_as in settled and not record.has_work):
             continue
         by_size[photo.stamp[0]].remove(photo)
+        by_name[photo.path.name].remove(photo)
         del lost[key]
-        moved = replace(record, path=photo.listed_as, is_set_aside=False)
+        moved = replace(record, path=photo.listed_as, is_set_aside=False, fingerprint=pictures.fingerprint(photo))
         if blank_key := settled.get(photo.listed_as):  # The new path has a row of its own, without a label.
             blank = records[blank_key]
             moved = replace(moved, cells={**moved.cells, **blank.cells}, has_row=moved.has_row or blank.has_row)
             found.records[blank_key] = None
         found.records[key] = moved
-        found.moved += record.label is not None
+        found.moved += record.label is not None and (record.is_set_aside or record.path != photo.listed_as)
         settled[photo.listed_as] = key
 
     for key, record in lost.items():
         if not record.is_set_aside and record.path in photos:
-            _settle_changed_photo(key, record, photos[record.path], record.path in settled, pictures, found)
+            found.records[key] = replace(record, is_set_aside=True)
+            if record.has_row and record.cells and record.path not in settled:  # The user's other columns stay.
+                found.records[new_key()] = Record(record.path, has_row=True, cells=record.cells)
     return found
 
 
@@ -100,14 +107,11 @@ def _same_content(record: Record, by_size: Mapping[int, list[Photo]], pictures: 
     return next((x for x in likeliest_first if pictures.content_digest(x) == record.fingerprint.content), None)
 
 
-def _settle_changed_photo(
-    key: str, record: Record, photo: Photo, is_taken: bool, pictures: Pictures, found: Followed
-) -> None:
-    """Decide on a record whose path holds other bytes, and whose own bytes are nowhere in the pile."""
-    fingerprint = pictures.fingerprint(photo)
-    if not is_taken and record.fingerprint and fingerprint.picture == record.fingerprint.picture:
-        found.records[key] = replace(record, fingerprint=fingerprint)  # Only its tags were edited.
-        return
-    found.records[key] = replace(record, is_set_aside=True)
-    if record.has_row and record.cells and not is_taken:  # The user's other columns stay in the label file.
-        found.records[new_key()] = Record(record.path, has_row=True, cells=record.cells)
+def _same_picture(record: Record, by_name: Mapping[str, list[Photo]], pictures: Pictures) -> Photo | None:
+    """Return a photo of the record's file name that shows its picture, as after an edit of the tags alone."""
+    if record.fingerprint is None:
+        return None
+    same_name = by_name.get(PurePosixPath(record.path).name, [])
+    own_place_first = sorted(same_name, key=lambda photo: photo.listed_as != record.path)
+    candidates = own_place_first[:_MOST_DECODED]
+    return next((x for x in candidates if pictures.fingerprint(x).picture == record.fingerprint.picture), None)

@@ -4,11 +4,13 @@ It is a three-way merge. What differs between the saved file and the version tha
 edit, and that alone is applied to today's labels.
 """
 
+import functools
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from fewshot_gp.labelling.classes import same_name
 from fewshot_gp.labelling.journal import Journal
 from fewshot_gp.labelling.label_file import Content
 from fewshot_gp.labelling.state import Columns, Record, Row, Rows, Save, State, Step
@@ -22,14 +24,14 @@ class Merge(NamedTuple):
         added: How many labels the edit adds.
         changed: How many it changes.
         removed: How many it removes.
-        kept: How many of the page's labels are kept although the saved file lacked them, or had older ones.
+        overruled: The saved file's label, by record key, wherever the page's newer decision is kept instead.
     """
 
     step: Step
     added: int
     changed: int
     removed: int
-    kept: int
+    overruled: dict[str, str | None]
 
 
 def new_key() -> str:
@@ -43,19 +45,22 @@ def merge(journal: Journal, content: Content) -> Merge:
     named = journal.number_of(content.revision)
     revision = _most_similar_revision(journal, content.rows) if named is None else named
     then = journal.state_at(revision)
-    base = _base(then.rows(), _earlier_saves(journal, named), content.rows)
+    base = _with_last_save(then.rows(), journal, named)
 
+    @functools.cache
     def class_now(name: str | None) -> str | None:
-        if name is not None and name in then.classes:
-            return journal.name_now(name, revision) or name
-        return name
+        """Follow the renames and merges that the editor has not seen. A deleted class that is typed comes back."""
+        is_newer_class = name in state.classes and name not in then.classes
+        if name is None or is_newer_class:
+            return name
+        return journal.name_now(name, revision) or name
 
     keys = state.keys_by_path()
     saved: Rows = {}
     records: dict[str, Record] = {}
     for path, before in base.items():
         if path not in content.rows and before.record in state.records:
-            unlabelled = _with_label(state.records[before.record], None, journal.next_number)
+            unlabelled = with_label(state.records[before.record], None, journal.next_number)
             records[before.record] = replace(unlabelled, has_row=False)
     for path, row in content.rows.items():
         old = base.get(path)
@@ -67,44 +72,66 @@ def merge(journal: Journal, content: Content) -> Merge:
             key = keys.get(path, key)
         record = state.records.get(key, Record(path))
         if _is_relabelled(old, row, then):
-            record = _with_label(record, class_now(row.label), journal.next_number)
+            label = _in_known_case(class_now(row.label), record.label, state)
+            record = with_label(record, label, journal.next_number)
         records[key] = replace(record, has_row=True, cells=_merged_cells(record, old, row))
 
     records = {key: record for key, record in records.items() if record != state.records.get(key)}
     after = state.records | records
     save = Save(revision, named is not None, _differences(then.rows(), saved))
     step = Step("save", dict(records), columns=_merged_columns(state.columns, content.columns, after), save=save)
+    step.classes = _without_emptied_classes(journal, records)
 
     pairs = [(state.records.get(key, Record("")).label, record.label) for key, record in records.items()]
-    in_file = {row.record: class_now(row.label) for row in saved.values()}
     return Merge(
         step,
         added=sum(old is None and new is not None for old, new in pairs),
         changed=sum(None not in (old, new) and old != new for old, new in pairs),
         removed=sum(old is not None and new is None for old, new in pairs),
-        kept=sum(
-            row.label is not None and row.record not in records and in_file.get(row.record) != row.label
-            for row in state.rows().values()
-        ),
+        overruled=_overruled(state, saved, records),
     )
 
 
-def _base(opened: Rows, earlier_saves: list[Rows], saved: Rows) -> Rows:
-    """Return the version that the editor held before this edit: the one that it opened, or one that it has saved."""
-    if not earlier_saves:
-        return opened
-    if not count_differences(earlier_saves[-1], saved):
-        return earlier_saves[-1]
-    # A file that equals an older version again has had an edit taken back, so that version is not its base.
-    versions = [rows for rows in (*reversed(earlier_saves), opened) if count_differences(rows, saved)]
-    return min(versions, key=lambda rows: count_differences(rows, saved))
-
-
-def _earlier_saves(journal: Journal, named: int | None) -> list[Rows]:
-    """Return the files that were saved from the same revision before, the latest last."""
+def _with_last_save(opened: Rows, journal: Journal, named: int | None) -> Rows:
+    """Return what an editor held before its latest edit: the revision that it opened, or what it last saved of that."""
     saves = [step.save for step in journal.steps if step.save and step.save.is_named and step.save.revision == named]
-    opened = journal.state_at(named).rows() if saves and named is not None else {}
-    return [{path: row for path, row in {**opened, **save.differences}.items() if row is not None} for save in saves]
+    if not saves:
+        return opened
+    return {path: row for path, row in {**opened, **saves[-1].differences}.items() if row is not None}
+
+
+def _overruled(state: State, saved: Rows, edited: dict[str, Record]) -> dict[str, str | None]:
+    in_file = {row.record: row for row in saved.values()}
+    found = {}
+    for key, record in state.records.items():
+        row = in_file.get(key, Row(key, None, {}))
+        is_edited = key in edited and edited[key].label != record.label
+        if not is_edited and not record.is_set_aside and _is_relabelled(Row(key, record.label, {}), row, state):
+            found[key] = row.label
+    return found
+
+
+def _in_known_case(label: str | None, before: str | None, state: State) -> str | None:
+    """Return a typed label in the letter case of its class, unless changing the case was the very edit."""
+    if label is None or (before is not None and before.casefold() == label.casefold()):
+        return label
+    return same_name(label, state.classes) or label
+
+
+def _without_emptied_classes(journal: Journal, edited: dict[str, Record]) -> dict[str, str] | None:
+    """Return the classes without any that came from the file and have now left it, such as a typo. None if none has."""
+    state = journal.state
+    emptied = {state.records[key].label for key in edited if key in state.records}
+    emptied -= {record.label for record in (state.records | edited).values()}
+    known: dict[str, str] = {}
+    from_file = set()
+    for step in journal.steps:
+        if step.classes is not None:
+            if step.kind == "save":
+                from_file |= step.classes.keys() - known.keys()
+            known = step.classes
+    gone = emptied & from_file
+    return {name: digit for name, digit in state.classes.items() if name not in gone} if gone else None
 
 
 def _most_similar_revision(journal: Journal, saved: Rows) -> int:
@@ -165,7 +192,8 @@ def _as_in_a_spreadsheet(label: str) -> str | float:
     return float(label) if is_number else label
 
 
-def _with_label(record: Record, label: str | None, number: int) -> Record:
+def with_label(record: Record, label: str | None, number: int) -> Record:
+    """Return the record with a label from the label file, which the step of this number gives it."""
     if label == record.label:
         return record
     return replace(record, label=label, is_skipped=False, is_confirmed=False, labelled_at=number, changed_at=number)

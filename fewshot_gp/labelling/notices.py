@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fewshot_gp.labelling.merging import Merge
@@ -10,11 +11,19 @@ _MOST_MERGES = 3
 
 
 class Notice(NamedTuple):
-    """A message that stays until it is dismissed. `step` names a step that the user may want to undo."""
+    """A message that stays until it is dismissed.
+
+    Attributes:
+        step: The name of a step that the user may want to undo.
+        overruled: Labels of a saved file, by record key, that the user may want after all.
+        at: The number of the journal's latest step when the notice was made.
+    """
 
     id: int
     text: str
     step: str | None = None
+    overruled: Mapping[str, str | None] = {}
+    at: int = 0
 
 
 def counted(count: int, noun: str) -> str:
@@ -47,20 +56,24 @@ class Notices:
         """Drop the notice of a merge that has been undone."""
         self._merges = [notice for notice in self._merges if notice.step != step]
 
-    def note_merge(self, merge: Merge, file_name: str) -> None:
-        """Say what an edit of the label file changed, and what it would have wiped."""
+    def note_merge(self, merge: Merge, file_name: str, at: int) -> None:
+        """Say what an edit of the label file changed, and what it would have wiped. `at` is the journal's length."""
         counts = {"added": merge.added, "changed": merge.changed, "removed": merge.removed}
         changes = [f"{counted(count, 'label')} {verb}" for verb, count in counts.items() if count]
-        if not changes and not merge.kept:
+        if not changes and not merge.overruled:
             return
-        text = f"An edit of {file_name} was merged: {', '.join(changes) or 'no label changed'}."
-        if merge.kept:
-            text += f" Kept {counted(merge.kept, 'newer label')} that the saved file did not have."
-        self._add(text, merge.step.name if changes else None)
+        if changes:
+            text = f"An edit of {file_name} was merged: {', '.join(changes)}."
+        else:
+            text = f"{file_name} was older than this page's labels."
+        if merge.overruled:
+            text += f" Kept {counted(len(merge.overruled), 'newer change')} that the file did not have."
+        self._add(Notice(next(self._ids), text, merge.step.name if changes else None, merge.overruled, at))
 
     def note_restored(self, file_name: str, journal_name: str) -> None:
         """Say that a missing label file was written again."""
-        self._add(f"{file_name} was missing or empty, and was restored. To start afresh, delete {journal_name} too.")
+        advice = f"To start afresh, stop the command, and delete both it and {journal_name}."
+        self._add(Notice(next(self._ids), f"{file_name} was missing or empty, and was restored. {advice}"))
 
     def note_folder(self, changes: Counter[str], followed: int) -> None:
         """Add to the totals of photos that were added, removed, moved or changed, and of labels that followed."""
@@ -77,5 +90,5 @@ class Notices:
             sentences.append(f"{counted(total['followed'], 'label')} followed a photo to its new place.")
         self._folder = Notice(next(self._ids), " ".join(sentences))
 
-    def _add(self, text: str, step: str | None = None) -> None:
-        self._merges = [*self._merges, Notice(next(self._ids), text, step)][-_MOST_MERGES:]
+    def _add(self, notice: Notice) -> None:
+        self._merges = [*self._merges, notice][-_MOST_MERGES:]

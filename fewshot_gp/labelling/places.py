@@ -6,16 +6,17 @@ from pathlib import Path
 
 import platformdirs
 
-from fewshot_gp._util.files import free_name, read_versioned, value_digest, write_json
+from fewshot_gp._util.files import file_digest, free_name, read_versioned, value_digest, write_json
 from fewshot_gp.data.own.label_table import read_label_rows
 from fewshot_gp.data.own.locating import locate
 from fewshot_gp.errors import FewShotError, brief
-from fewshot_gp.labelling.journal import journal_of
+from fewshot_gp.labelling.journal import Journal, journal_of
 from fewshot_gp.labelling.upgrading import classes_of_page_file, page_file_of
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_PHOTOS_COMPARED = 20
 
 
 def find_label_file(root: Path) -> Path:
@@ -23,6 +24,7 @@ def find_label_file(root: Path) -> Path:
 
     It lies beside the pile's folder, as `<name>-labels.csv`. A file of that name in the working folder or in the pile's
     own is used too if it has the pile's labels. So is a new one in the working folder, if the usual place is read-only.
+    A folder that has been renamed keeps the file of its old name.
     """
     root = root.resolve()
     remembered = _remembered(root)
@@ -39,6 +41,9 @@ def find_label_file(root: Path) -> Path:
         log.warning(f"{found[0]} has the most labels of this pile, and is used. To use {found[1]}, give --labels.")
     if found:
         return _shortest(found[0])
+    if under_old_name := next((x for x in sorted(root.parent.glob("*-labels.csv")) if _was_renamed(x, root)), None):
+        log.info(f"{root.name} has the photos that {under_old_name.name} labels, so that file is used.")
+        return _shortest(under_old_name)
     if os.access(root.parent, os.W_OK):
         return _shortest(beside)
     return free_name(Path(name))
@@ -80,6 +85,22 @@ def _is_of_pile(file: Path, root: Path) -> bool:
         return False
     has_only_classes = not _paths_in(file) and page_file_of(file).exists()
     return has_only_classes or _count_rows(file, root) > 0
+
+
+def _was_renamed(file: Path, root: Path) -> bool:
+    """Return whether a label file's own folder is gone, and the pile in `root` is that folder under a new name."""
+    old_name = file.name.removesuffix("-labels.csv")
+    if os.path.lexists(file.with_name(old_name)) or not os.access(journal_of(file), os.R_OK):
+        return False
+    try:
+        records = Journal(file, root).state.records.values()
+    except FewShotError as error:  # It may well be another pile's, so it must not stop this one.
+        log.warning(f"{file} was not considered: {error}")
+        return False
+    known = [(root / x.path.removeprefix(f"{old_name}/"), x.fingerprint) for x in records if x.fingerprint and x.label]
+    sample = known[:: 1 + len(known) // _PHOTOS_COMPARED]
+    same = [path for path, own in sample if path.is_file() and file_digest(path).hex().startswith(own.content)]
+    return 2 * sum(path.is_relative_to(root) for path in same) > len(sample)
 
 
 def _count_rows(file: Path, root: Path) -> int:

@@ -128,8 +128,12 @@ def _add_actions(app: Flask, session: Session, results: Results) -> None:
 
     @app.post("/api/leave-out")
     def leave_out() -> Response:
-        session.leave_out(_given("id", str), _given("name", str), _given("is_left_out", bool), _given("seen", int))
-        return done()
+        is_left_out = _given("is_left_out", bool)
+        return done(step=session.leave_out(_given("id", str), _given("name", str), is_left_out, _given("seen", int)))
+
+    @app.post("/api/use-saved-file")
+    def use_saved_file() -> Response:
+        return done(step=session.use_saved_file(_given("id", int)))
 
     @app.post("/api/add-class")
     def add_class() -> Response:
@@ -145,8 +149,8 @@ def _add_actions(app: Flask, session: Session, results: Results) -> None:
 
     @app.post("/api/undo")
     def undo() -> Response:
-        photos = session.undo(_given("step", str))
-        return done(cards=Cards(session).of(photos[:_MOST_AT_ONCE]))
+        session.undo(_given("step", str))
+        return done()
 
     @app.post("/api/dismiss")
     def dismiss() -> Response:

@@ -124,11 +124,22 @@ class Session:
                     refused[change.photo_id] = str(conflict)
             return Outcome(self.store.decide(decisions) if decisions else None, refused)
 
-    def leave_out(self, photo_id: str, name: str, is_left_out: bool, seen: int) -> None:
-        """Note that a photo was clicked out of a class's grid, or back in."""
+    def leave_out(self, photo_id: str, name: str, is_left_out: bool, seen: int) -> str:
+        """Note that a photo was clicked out of a class's grid, or back in, and return the step's name."""
         fingerprint = self.pictures.fingerprint(self.photo(photo_id))
         with self._acting():
-            self.store.leave_out(self.photo(photo_id), fingerprint, self._class_now(name, seen), is_left_out)
+            return self.store.leave_out(self.photo(photo_id), fingerprint, self._class_now(name, seen), is_left_out)
+
+    def use_saved_file(self, notice_id: int) -> str:
+        """Take the labels of a saved file that a merge has overruled after all, and return the step's name."""
+        with self._acting():
+            notice = next((own for own in self.notices.current() if own.id == notice_id), None)
+            if notice is None:
+                raise Conflict("That notice has been dealt with already.")
+            step = self.store.take_labels(notice.overruled, notice.at)
+            self.notices.dismiss(notice_id)
+            self._has_unfollowed_rows = True
+            return step
 
     def add_class(self, text: str) -> str:
         """Add a class, and return the step's name."""
@@ -147,13 +158,11 @@ class Session:
                 raise Conflict(f"There is no class {old} any more.")
             return self.store.merge_class(old, None if into is None else self._class_now(into, seen))
 
-    def undo(self, name: str) -> list[Photo]:
-        """Take back the step of this name, and return the photos whose label or skip that has changed."""
+    def undo(self, name: str) -> None:
+        """Take back the step of this name."""
         with self._acting():
-            step = self.store.undo(name)
+            self.store.undo(name)
             self.notices.note_undo(name)
-            paths = [record.path for record in step.records.values() if record and not record.is_set_aside]
-            return [self.store.photos[path] for path in paths if path in self.store.photos]
 
     def photo(self, photo_id: str) -> Photo:
         """Return the photo with this id, or raise a `Conflict` if its file is no longer what it was."""

@@ -41,7 +41,10 @@ def status_of(session: Session, results: Results) -> dict[str, Any]:
             "curve": curve[:: -(1 + len(curve) // _CURVE_POINTS)][::-1],
             "file_problem": session.file_problem,
             "folder_problem": session.folder_problem,
-            "notices": [notice._asdict() for notice in session.notices.current()],
+            "notices": [
+                {"id": notice.id, "text": notice.text, "step": notice.step, "has_overruled": bool(notice.overruled)}
+                for notice in session.notices.current()
+            ],
             "saved": results.saved(),
         }
 

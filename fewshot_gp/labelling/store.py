@@ -12,11 +12,11 @@ from fewshot_gp.labelling.folder import Photo
 from fewshot_gp.labelling.following import Followed, follow
 from fewshot_gp.labelling.journal import Journal
 from fewshot_gp.labelling.label_file import ChangedMeanwhile, LabelFile, spelling, spelt
-from fewshot_gp.labelling.merging import count_differences, merge, new_key
+from fewshot_gp.labelling.merging import count_differences, merge, new_key, with_label
 from fewshot_gp.labelling.notices import Notices
 from fewshot_gp.labelling.pictures import Pictures
 from fewshot_gp.labelling.state import Conflict, Fingerprint, Record, Rows, Step
-from fewshot_gp.labelling.undoing import undoing
+from fewshot_gp.labelling.undoing import undoing, undoing_grid_click
 from fewshot_gp.labelling.upgrading import page_file_of, step_from_page_file
 
 log = logging.getLogger(__name__)
@@ -106,14 +106,26 @@ class LabelStore:
             )
         return self._commit(step)
 
-    def leave_out(self, photo: Photo, fingerprint: Fingerprint, name: str, is_left_out: bool) -> None:
+    def leave_out(self, photo: Photo, fingerprint: Fingerprint, name: str, is_left_out: bool) -> str:
         """Note that the user has clicked a photo out of a class's grid, or back in."""
         key = self.journal.state.keys_by_path().get(photo.listed_as) or new_key()
         record = self.records.get(key, Record(photo.listed_as))
         names = [other for other in record.left_out_of if other != name]
         if is_left_out:
             names.append(name)
-        self._commit(Step("grid", {key: replace(record, left_out_of=tuple(names), fingerprint=fingerprint)}))
+        return self._commit(Step("grid", {key: replace(record, left_out_of=tuple(names), fingerprint=fingerprint)}))
+
+    def take_labels(self, labels: Mapping[str, str | None], since: int) -> str:
+        """Give records these labels, by key, except those that were decided on after the step `since`."""
+        step = Step("label")
+        for key, label in labels.items():
+            record = self.records.get(key)
+            if record is not None and record.changed_at <= since:
+                has_row = label is not None or (record.has_row and bool(record.cells))
+                step.records[key] = replace(with_label(record, label, self.journal.next_number), has_row=has_row)
+        if not step.records:
+            raise Conflict("All of those labels have been changed again since.")
+        return self._commit(step)
 
     def offer_classes(self, names: Iterable[str]) -> None:
         """Add the classes of the command line, except those that the user has since renamed, merged or deleted.
@@ -165,8 +177,8 @@ class LabelStore:
                 )
         return self._commit(step)
 
-    def undo(self, name: str) -> Step:
-        """Take back the step of this name, and return the step that did so."""
+    def undo(self, name: str) -> None:
+        """Take back the step of this name."""
         number = self.journal.number_of(name)
         if number is None or any(step.undoes == number for step in self.journal.steps):
             raise Conflict("That has been undone already.")
@@ -176,9 +188,10 @@ class LabelStore:
             if new not in self.classes or self.journal.name_now(new, number) != new:
                 raise Conflict(f"That cannot be undone, since {new} has been changed again in another tab.")
             self.rename_class(new, old, undoes=number)
+        elif step.kind == "grid":
+            self._commit(undoing_grid_click(self.journal, number))
         else:
             self._commit(undoing(self.journal, number))
-        return self.journal.steps[-1]
 
     def note_accuracy(self, labels: int, low: float, high: float) -> None:
         """Add a point to the accuracy's curve. It is stored with the next step."""
@@ -203,7 +216,7 @@ class LabelStore:
                 if self._is_news(merged.step):
                     self._commit(merged.step)
                 if not is_first_reading:
-                    notices.note_merge(merged, self.file.path.name)
+                    notices.note_merge(merged, self.file.path.name, len(self.journal.steps))
             elif self.journal.state.rows():
                 notices.note_restored(self.file.path.name, self.journal.file.name)
             self.file.accept(found)

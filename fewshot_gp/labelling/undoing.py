@@ -53,3 +53,19 @@ def undoing(journal: Journal, number: int) -> Step:
     if not records and classes == journal.state.classes:
         raise Conflict("That cannot be undone, since it has been changed again in another tab or in the label file.")
     return Step("undo", records, classes, undoes=number)
+
+
+def undoing_grid_click(journal: Journal, number: int) -> Step:
+    """Return the step that takes back the click, with this number, of a tile out of a class's grid or back in."""
+    before = journal.state_at(number - 1)
+    step = Step("undo", undoes=number)
+    for key, clicked in journal.steps[number - 1].records.items():
+        if clicked is None or key not in journal.state.records:
+            continue
+        earlier = before.records.get(key, Record(clicked.path)).left_out_of
+        now = journal.state.records[key]
+        added = {journal.name_now(name, number) for name in clicked.left_out_of if name not in earlier}
+        removed = [journal.name_now(name, number) for name in earlier if name not in clicked.left_out_of]
+        names = [*(name for name in now.left_out_of if name not in added), *filter(None, removed)]
+        step.records[key] = replace(now, left_out_of=tuple(names))
+    return step

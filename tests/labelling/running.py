@@ -80,7 +80,8 @@ class Editor:
 
     def __init__(self, file="labels.csv"):
         self.file = Path(file)
-        self.header, *self.rows = csv.reader(io.StringIO(self.file.read_text("utf-8-sig"), newline=""))
+        text = self.file.read_text("utf-8-sig")
+        self.header, *self.rows = csv.reader(io.StringIO(text), delimiter=";" if text.startswith("path;") else ",")
 
     def row(self, name):
         return next(row for row in self.rows if row[0] == f"photos/{name}")

@@ -114,7 +114,7 @@ def test_input_is_queued_while_the_server_is_busy_and_the_model_is_stuck(open_ta
     tab, given = open_tab(), {}
     try:
         with slow_server(page):
-            for keys, label in [("1", "red"), ("/blue jay\n", "blue jay"), ("pelican\n", "pelican"), ("2", "green")]:
+            for keys, label in [("1", "red"), ("/blue jay\n", "blue jay"), ("swan\n", "swan"), ("2", "green")]:
                 given[last := shown(tab)] = label
                 tab.keyboard.type(keys)
             tab.keyboard.type("u")
@@ -125,9 +125,27 @@ def test_input_is_queued_while_the_server_is_busy_and_the_model_is_stuck(open_ta
             expect(tab.locator("#message")).to_have_text("Saving…")
         settled(tab)
         assert page.stored() == given | {last: "blue"}
-        assert [*page.classes()][3:] == ["blue jay", "pelican", "gull", "tern"]
+        assert [*page.classes()][3:] == ["blue jay", "swan", "gull", "tern"]
     finally:
         release.set()
+
+
+def test_a_slip_of_the_finger_labels_no_unseen_photo(open_tab, page):
+    tab = open_tab()
+    first = shown(tab)
+    tab.evaluate("""() => {
+        for (const _ of [1, 2, 3]) document.body.dispatchEvent(new KeyboardEvent("keydown", { key: "1" }));
+    }""")
+    second = shown(settled(tab))
+    tab.click("#choices button", click_count=3)
+    third = shown(settled(tab))
+    tab.keyboard.type("unripe")
+    Path("photos", third).unlink()
+    page.session.look_at_folder()
+    expect(tab.locator("#notices")).to_contain_text("removed")
+    press(settled(tab), "Enter")
+    expect(tab.locator("#problems")).to_contain_text(f"Not saved: {third} as unripe")
+    assert page.stored() == {first: "red", second: "red"}
 
 
 def test_a_failed_save_never_looks_saved(open_tab, page):
@@ -210,6 +228,8 @@ def test_the_grid_confirms_only_what_was_seen(open_tab, page):
     for tile in tab.locator("#tiles .tile").all():
         box = tile.bounding_box()
         assert (box["x"] + box["width"] <= 1024, box["y"] + box["height"] <= 640) == (True, True)
+    click(tab, "#tiles .tile:nth-child(2)")
+    press(tab, "u")
     click(tab, "#tiles .tile")
     tab.fill("#new-class", "pink")
     press(tab, "Enter")
@@ -259,6 +279,20 @@ def test_review_reaches_every_label_and_saves_only_what_is_picked(open_tab, page
             tab.keyboard.type("red\n")
     settled(tab)
     assert page.stored() == labels | {"blue/1.png": "red", "blue/2.png": "red"}
+
+
+def test_review_and_the_grid_respect_what_another_tab_has_done(open_tab, page):
+    label_all(page, ["red/0.png"])
+    tab = open_tab("review")
+    click(tab, "#reviewed .label")
+    page.give("red/0.png", "blue", "red")
+    expect(tab.locator("#reviewed .label")).to_have_text("blue")
+    tab.keyboard.type("green\n")
+    expect(tab.locator("#problems")).to_contain_text("has the label blue by now")
+    expect(tab.locator("#reviewed .label")).to_have_text("blue")
+    click(tab, "[data-view=grid]")
+    page.post("leave-out", id=page.id_of(tiles(tab)[0]), name="red", is_left_out=True)
+    expect(tab.locator("#tiles .tile").first).to_have_attribute("aria-pressed", "false")
 
 
 def test_a_doubted_label_is_corrected_or_marked_as_right(open_tab, page):

@@ -107,13 +107,33 @@ def test_a_replaced_photo_shows_its_new_picture_and_does_not_inherit_the_label(p
     assert page.start().labels() == page.stored() == {"red/0.png": "red"}
 
 
-def test_a_photo_whose_tags_were_edited_keeps_its_label(page, photos):
+@pytest.mark.parametrize("place", ["red/0.png", "0.png"], ids=["in place", "moved"])
+def test_a_photo_whose_tags_were_edited_keeps_its_label(page, photos, place):
     page.give("red/0.png", "red")
     tags = PngImagePlugin.PngInfo()
     tags.add_text("Keywords", "holiday")
-    Image.open(photos / "red/0.png").copy().save(photos / "red/0.png", pnginfo=tags)
+    picture = Image.open(photos / "red/0.png").copy()
+    (photos / "red/0.png").unlink()
+    picture.save(photos / place, pnginfo=tags)
     page.session.look_at_folder()
-    assert page.labels() == {"red/0.png": "red"}
+    assert page.labels() == {place: "red"}
+
+
+def test_new_permissions_do_not_make_a_photo_another_one(page, photos):
+    photo = page.id_of("red/0.png")
+    (photos / "red/0.png").chmod(0o640)
+    page.session.look_at_folder()
+    assert (page.id_of("red/0.png"), page.notices()) == (photo, "")
+
+
+def test_a_renamed_pile_finds_its_labels_and_another_with_the_same_file_names_does_not(server, photos):
+    server.file = Path("photos-labels.csv")
+    server.start("red").give("red/0.png", "red")
+    server.stop()
+    server.root = photos.rename("birds")
+    fakes.save(fakes.swatch("red", 77), Path("others/red/0.png"))
+    assert find_label_file(Path("others")) == Path("others-labels.csv")
+    assert (find_label_file(server.root), server.start().stored()) == (server.file, {"red/0.png": "red"})
 
 
 def test_a_folder_that_is_gone_for_a_while_loses_nothing(page, photos):

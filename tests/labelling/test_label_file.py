@@ -40,7 +40,7 @@ def test_a_stale_save_changes_only_what_was_edited(page, dialect, is_running):
     editor.set("red/1.png", "blue").delete("red/3.png").save(**dialect)
     if not is_running:
         page.start()
-    assert "1 label changed, 1 label removed. Kept 6 newer labels" in page.notices()
+    assert "1 label changed, 1 label removed. Kept 6 newer changes" in page.notices()
     del early["red/3.png"]
     assert page.labels() == page.stored() == early | late | {"red/1.png": "blue"}
     assert not [*Path().glob("*.before*")]
@@ -62,17 +62,39 @@ def test_an_editor_that_saves_again_repeats_no_edit_and_can_take_one_back(page):
     editor.set("red/1.png", "blue").save()
     page.status()
     assert page.labels() == {"red/0.png": "green", "red/1.png": "blue", "red/2.png": "red"}
-    editor.set("red/1.png", "red").save()
+    row = editor.row("red/2.png")
+    editor.set("red/1.png", "red").delete("red/2.png").save()
     page.status()
-    assert page.labels() == {"red/0.png": "green", "red/1.png": "red", "red/2.png": "red"}
+    assert page.labels() == {"red/0.png": "green", "red/1.png": "red"}
+    editor.rows.append(row)
+    editor.set("red/1.png", "GREEN").save()
+    page.status()
+    assert page.labels() == page.stored() == {"red/0.png": "green", "red/1.png": "green", "red/2.png": "red"}
 
 
-def test_two_editors_that_opened_one_file_keep_each_others_edits(page):
-    label_reds(page, range(3))
-    for editor, name in [(Editor(), "red/0.png"), (Editor(), "red/1.png")]:
-        editor.set(name, "blue").save()
-        page.status()
-    assert page.stored() == {"red/0.png": "blue", "red/1.png": "blue", "red/2.png": "red"}
+@pytest.mark.parametrize("has_revision", [True, False])
+def test_an_older_copy_changes_nothing_until_the_user_asks_for_it(page, has_revision):
+    labels = label_reds(page, range(3))
+    backup = Editor() if has_revision else without_revision(Editor())
+    page.give("red/0.png", "blue", "red")
+    page.post("merge-class", old="red", into=None)
+    page.give("blue/0.png", "blue")
+    newer = page.stored()
+    backup.save()
+    (notice,) = page.status()["notices"]
+    assert ("Kept 4 newer changes" in notice["text"], page.stored()) == (True, newer)
+    step = page.post("use-saved-file", id=notice["id"])["step"]
+    assert page.stored() == labels
+    page.post("undo", step=step)
+    assert page.stored() == newer
+
+
+def test_a_typo_that_is_mended_in_the_file_leaves_no_class(page):
+    label_reds(page, [0])
+    editor = Editor()
+    for label in ("pel", "pelican"):
+        editor.set("red/0.png", label).save()
+        assert [*page.classes()] == ["red", "green", "blue", label]
 
 
 def test_a_file_without_its_revision_is_merged_with_the_most_similar_one(page):

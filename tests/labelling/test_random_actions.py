@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from fewshot_gp.labelling.fitting import Fit, Fitter
 from tests.labelling.running import Editor
 
+SEEDS = 2
 ACTIONS = 300
 
 
@@ -190,10 +192,11 @@ class User:
         assert self.page.stored() == expected, story
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_no_saved_label_is_ever_missing_or_wrong(page, seed, monkeypatch):
-    monkeypatch.setattr("fewshot_gp.labelling.fitting.Fitter.submit", lambda *_: None)  # Only the labels matter here.
-    user = User(page, seed)
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_no_saved_label_is_ever_missing_or_wrong(server, seed, monkeypatch):
+    # Only the labels matter here, and fitting a model after each action would take most of the time.
+    monkeypatch.setattr(Fitter, "_fitted", lambda _, inputs: Fit(inputs, inputs.images.pile([]), None))
+    user = User(server.start("red", "green", "blue"), seed)
     story = []
     for _ in range(ACTIONS):
         story.append(user.play())

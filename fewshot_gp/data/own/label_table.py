@@ -101,7 +101,8 @@ def read_plain_table(file: Path, classes: Collection[str] = ()) -> tuple[Table, 
     table = read_table(file, [_names_both])
     if table is None or len(_OF_PREDICT.intersection(plain := _plain(table.header))) > 1:
         raise FewShotError(
-            f"Labels can be added only to a plain table of path and label, and {file} is none. Name a new file."
+            f"Labels can be added only to a plain table of path and label, and {file} is none. "
+            "Give it those two columns, or name a new file."
         )
     path, label = (plain.index(str(_heading(plain, role))) for role in ("path", "label"))
     for (_, cells), row in zip(table.rows, rows, strict=True):

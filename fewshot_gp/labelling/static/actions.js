@@ -9,7 +9,7 @@ const MOST_REASONS = 3;
 // Classes that have been typed, and that the server has not answered yet.
 export const pendingClasses = new Set();
 
-// Each entry has `what` it did, the server's `step` once it is saved, and for the Label view its `card`.
+// Each entry has `what` it did, the server's `step` once it is saved, and the Label view's `card` or the grid's `tile`.
 let history = [];
 
 export function restoreHistory() {
@@ -81,6 +81,14 @@ export function mergeClass(old, into) {
   const what = into === null ? `the class ${old} deleted` : `${old} merged into ${into}`;
   return change("merge-class", { old, into }, { what });
 }
+
+// Note that a tile was clicked out of a class's grid, or back in.
+export function leaveOut(card, name, isLeftOut) {
+  const entry = { what: `${card.name} ${isLeftOut ? "is not" : "may be"} ${name}`, tile: { id: card.id, name, isLeftOut } };
+  return change("leave-out", { id: card.id, name, is_left_out: isLeftOut }, entry);
+}
+
+export const useSavedFile = (id) => change("use-saved-file", { id }, { what: "the labels as the file had them" });
 
 // Take this tab's latest change out of the history, to pass to `undo`.
 export function takeLatest() {

@@ -1,8 +1,8 @@
 // The Grid view: many photos of one class, to confirm at once. All of its tiles fit on the screen.
-import { saveLabels } from "./actions.js";
+import { leaveOut, saveLabels } from "./actions.js";
 import { $, make, percent, picture, showList } from "./dom.js";
-import { reportFailure, say } from "./messages.js";
-import { ask, classNames, enqueue, loading, saved, shared } from "./server.js";
+import { say } from "./messages.js";
+import { ask, classNames, loading, saved, shared } from "./server.js";
 
 const TILES = 18;
 // Tiles that appear in place of others cannot be confirmed sooner than this, since nobody can have checked them.
@@ -50,10 +50,7 @@ function toggle(card) {
   const isLeftOut = !leftOut.delete(keyOf(card));
   if (isLeftOut) leftOut.add(keyOf(card));
   render();
-  const body = { id: card.id, name, is_left_out: isLeftOut, seen: shared.status.step };
-  enqueue(() => ask("leave-out", body)).catch((error) => {
-    reportFailure(`Not saved: whether ${card.name} is of the class ${body.name}. ${error.message}`);
-  });
+  leaveOut(card, name, isLeftOut);
 }
 
 // Show the next tiles of the class. `isAskedFor` says that the user has chosen the class, and so expects them.
@@ -108,18 +105,32 @@ export async function refresh() {
   if (!classNames().includes(name)) return load(false);
   showClasses();
   if (!tiles.length) return $("tiles").textContent === "Loading…" ? undefined : load(false);
+  await saved();
+  const changesAsked = shared.changesAsked;
   const shown = tiles;
   const cards = await ask("cards", { ids: shown.map(({ card }) => card.id) });
+  if (shown !== tiles || changesAsked !== shared.changesAsked) return refresh(); // The answer is out of date already.
   const fresh = new Map(cards.map((card) => [card.id, card]));
   for (const tile of shown) {
     const card = fresh.get(tile.card.id);
     if (!card) tile.whyNot = "moved or changed";
     else if (card.label !== null) tile.whyNot = "labelled elsewhere";
+    else if (card.left_out_of.includes(name)) leftOut.add(keyOf(card));
   }
   render();
 }
 
-export const afterUndo = () => load(false);
+// Forget a click on a tile that has been undone.
+export function unclick({ id, name: ofClass, isLeftOut }) {
+  if (isLeftOut) leftOut.delete(`${id} ${ofClass}`);
+  else leftOut.add(`${id} ${ofClass}`);
+  render();
+}
+
+export function afterUndo(entry) {
+  const isOnScreen = entry.tile?.name === name && tiles.some(({ card }) => card.id === entry.tile.id);
+  return isOnScreen ? refresh() : load(false);
+}
 
 export function onKey(key) {
   if (key === "enter") confirm();

@@ -12,15 +12,20 @@ const LARGE_AHEAD = 3;
 const LIKELIEST_WITHOUT_DIGIT = 4;
 // When a photo is swapped without the user's doing, a key within this time was meant for the one before.
 const REACTION_MILLISECONDS = 700;
+// Two clicks within this time are a double click, and the second is not for the photo that the first brought up.
+const DOUBLE_CLICK_MILLISECONDS = 400;
 
 let lineup = []; // The photo on the screen, and then those that come next.
 let isExhausted = false;
 let isSwapped = false;
+let shownGuess = {};
+let lastClick = -Infinity;
 let filling = null;
 const beingSaved = new Set();
 let decidedSinceAsking = new Set();
 
 const current = () => lineup[0]?.card;
+const isTyping = () => document.activeElement === $("other-class") && $("other-class").value !== "";
 const isOpen = (card) => card.label === null && !card.is_skipped;
 const isLoaded = (image) => Boolean(image?.complete && image.naturalWidth);
 const guessesOf = (card) => (card?.guesses ?? []).filter(([name]) => classNames().includes(name));
@@ -81,6 +86,9 @@ function showChoices(card) {
   const { classes } = shared.status;
   const offered = [...classes.filter(({ digit }) => digit), ...classes.filter(({ name, digit }) => !digit && likeliest.includes(name))];
   const lead = likeliest.slice(0, 1).map((name) => ({ name, digit: "Enter" }));
+  const hasGuessChanged = card && shownGuess.id === card.id && shownGuess.name && shownGuess.name !== likeliest[0];
+  if (hasGuessChanged) noteSwap();
+  shownGuess = { id: card?.id, name: likeliest[0] };
 
   function update(button, { name, digit }) {
     button.querySelector("kbd").textContent = digit;
@@ -105,7 +113,9 @@ function question(card, hasGuess) {
 }
 
 function clicked(event, label, flags) {
-  if (event.detail === 2) say("The second click of a double click is not used, since the photo had changed.", true);
+  const isDoubleClick = event.detail > 1 && event.timeStamp - lastClick < DOUBLE_CLICK_MILLISECONDS;
+  lastClick = event.timeStamp;
+  if (isDoubleClick) say("The second click of a double click is not used, since the photo had changed.", true);
   else give(label, flags);
 }
 
@@ -113,7 +123,7 @@ function clicked(event, label, flags) {
 function give(label, flags = {}) {
   const [entry] = lineup;
   if (!entry || isSwapped || !($("picture") || flags.is_skipped)) {
-    say(entry || !isExhausted ? "Nothing was saved, since the photo had not been shown yet." : "No photo is left.", true);
+    say(entry || !isExhausted ? "Nothing was saved, since the photo or its guess had only just changed." : "No photo is left.", true);
     return false;
   }
   lineup.shift();
@@ -122,7 +132,10 @@ function give(label, flags = {}) {
   decidedSinceAsking.add(card.id);
   saveLabels([card], label, flags, card).then(({ error }) => {
     beingSaved.delete(card.id);
-    if (error) {
+    if (error && isTyping()) {
+      lineup.splice(1, 0, entryOf(card));
+      render();
+    } else if (error) {
       bringBack(card);
       noteSwap();
     }
@@ -161,7 +174,8 @@ async function freshen(isOnScreen) {
   const onScreen = isOnScreen ? lineup[0] : null;
   lineup = lineup.flatMap((entry) => {
     const card = fresh.get(entry.card.id);
-    if (!asked.has(entry)) return [entry];
+    // The text that is being typed is for this photo, and must not land on the next.
+    if (!asked.has(entry) || (entry === onScreen && !card && isTyping())) return [entry];
     if (!card || (entry !== onScreen && !isOpen(card))) return [];
     if (entry === onScreen) card.guesses = steadyGuesses(entry.card, card);
     return [entry.isBroken ? entryOf(card) : Object.assign(entry, { card })];
@@ -206,7 +220,13 @@ async function giveByDigit(digit) {
   else give(classOfDigit());
 }
 
-// Act on a key, and return whether that has used it up.
+// Move the focus to the field for a class's name, which then holds `text`.
+export function startTyping(text = "") {
+  $("other-class").value = text;
+  $("other-class").focus();
+}
+
+// Act on a key, and return whether it is one of this view's.
 export function onKey(key) {
   if (key === "enter") {
     const guess = guessesOf(current())[0]?.[0];
@@ -215,12 +235,10 @@ export function onKey(key) {
   } else if (key === "s") {
     give(null, { is_skipped: true });
   } else if (key === "/") {
-    $("other-class").focus();
+    startTyping();
   } else if (/^\d$/.test(key)) {
     loading(giveByDigit(key));
   } else {
-    // Any other letter begins a class's name, so that the rest of the name is not taken for shortcuts.
-    if (/^\p{L}$/u.test(key)) $("other-class").focus();
     return false;
   }
   return true;

@@ -1,8 +1,9 @@
-// The frame around the views: switching between them, the keys, undo, and the notices.
-import { restoreHistory, takeLatest, undo } from "./actions.js";
+// The frame around the views: switching between them, undo, and the notices.
+import { restoreHistory, takeLatest, undo, useSavedFile } from "./actions.js";
 import "./classes.js";
 import { $, counted, number, showList } from "./dom.js";
 import * as grid from "./grid.js";
+import { listenToKeys } from "./keys.js";
 import * as label from "./label.js";
 import { banner, say, showProblem } from "./messages.js";
 import "./progress.js";
@@ -11,7 +12,7 @@ import * as review from "./review.js";
 import { ask, loading, onStatus, refreshStatus, shared } from "./server.js";
 import { missing, unreadable } from "./tables.js";
 
-// A view can `open`, `refresh` when something has changed elsewhere, and load anew `afterUndo`. Some have `onKey`.
+// A view can `open`, `refresh` when something has changed elsewhere, and load anew `afterUndo`.
 const VIEWS = { label, grid, review, unreadable, missing };
 let view = null;
 let isViewStale = false;
@@ -43,12 +44,14 @@ async function undoEntry(entry) {
   if (entry.card) label.bringBack(entry.card);
   const isUndone = await undo(entry);
   if (entry.card && !isUndone) label.withdraw(entry.card);
-  await loading(VIEWS[view].afterUndo());
+  if (entry.tile && isUndone) grid.unclick(entry.tile);
+  await loading(VIEWS[view].afterUndo(entry));
 }
 
 function showNotices(status) {
-  const notices = status.notices.map(({ id, text, step }) => {
+  const notices = status.notices.map(({ id, text, step, has_overruled: hasOverruled }) => {
     const buttons = step ? { "Undo the edit": () => undoEntry({ step, what: "the edit of the label file" }) } : {};
+    if (hasOverruled) buttons["Use the file instead"] = () => useSavedFile(id);
     buttons.Dismiss = () => loading(ask("dismiss", { id }));
     return { key: id, text, buttons };
   });
@@ -85,29 +88,7 @@ onStatus((status, before) => {
   if (view && hasChanged) refreshView();
 });
 
-document.onkeydown = (event) => {
-  const key = event.key.toLowerCase();
-  if (!view || document.querySelector("dialog[open]")) return;
-  if (event.target.matches("input, select")) {
-    if (key === "escape") event.target.blur();
-    return;
-  }
-  const hasModifier = event.ctrlKey || event.metaKey || event.altKey;
-  const isUndo = hasModifier ? key === "z" && !event.altKey && !event.shiftKey : key === "u";
-  const isForAButton = event.target.matches("button") && (key === "enter" || key === " ");
-  if (event.repeat && (isUndo || isForAButton || key === "enter" || key.length === 1)) {
-    event.preventDefault(); // A key that is held down would label photos that nobody has seen.
-  } else if (isUndo) {
-    event.preventDefault();
-    undoEntry(takeLatest());
-  } else if (!hasModifier && !isForAButton && VIEWS[view].onKey?.(key)) {
-    event.preventDefault();
-  }
-};
-
-// After a click with the mouse, Enter belongs to the view again.
-document.addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur(), true);
-
+listenToKeys({ view: () => VIEWS[view], undo: () => undoEntry(takeLatest()) });
 for (const name of Object.keys(VIEWS)) tabOf(name).onclick = () => open(name);
 for (const button of document.querySelectorAll("[data-close]")) button.onclick = () => button.closest("dialog").close();
 $("undo").onclick = () => undoEntry(takeLatest());

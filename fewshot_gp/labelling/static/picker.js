@@ -69,7 +69,6 @@ export function attachPicker(input, onPick, { mayAddClass = true, without = () =
     else if (event.key !== "Enter") return;
     else if (options[active]) pick(options[active]);
     event.preventDefault();
-    event.stopPropagation();
   };
   return reset;
 }

@@ -124,8 +124,8 @@ async function relabel(changed, label, flags = {}) {
 }
 
 function inspect(tile) {
-  inspected = tile;
   const { shown } = tile;
+  inspected = { tile, shown };
   // A new element, since the old one would go on showing the last photo while this one loads.
   $("inspected").replaceWith(make("img", { id: "inspected", src: pictureAddress(shown, "large"), alt: shown.name }));
   $("inspected").style.backgroundImage = `url(${pictureAddress(shown, "small")})`;
@@ -139,7 +139,9 @@ function inspect(tile) {
 
 function decideOnInspected(label, flags) {
   $("inspector").close();
-  relabel([inspected], label, flags);
+  // The label that the dialog showed goes to the server, which refuses the change if another tab has given a new one.
+  inspected.tile.shown = inspected.shown;
+  relabel([inspected.tile], label, flags);
 }
 
 // Whether a tile is still in the list that it was loaded from. The next page starts after those that are.
@@ -177,6 +179,9 @@ async function load() {
     showPager($("review-pager"), page, turnPage);
     if (part === "doubted") showDoubtedCount(page.total);
     render();
+  } catch (error) {
+    if (ownLoad === latestLoad) showText("The photos could not be loaded.");
+    throw error;
   } finally {
     if (ownLoad === latestLoad) isLoading = false;
   }
