@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from fewshot_gp._util.text import spaced
 from fewshot_gp.labelling.classes import same_name
 from fewshot_gp.labelling.journal import Journal
 from fewshot_gp.labelling.label_file import Content
@@ -72,7 +73,7 @@ def merge(journal: Journal, content: Content) -> Merge:
             key = keys.get(path, key)
         record = state.records.get(key, Record(path))
         if _is_relabelled(old, row, then):
-            label = _in_known_case(class_now(row.label), record.label, state)
+            label = _as_known_class(class_now(row.label), record.label, state)
             record = with_label(record, label, journal.next_number)
         records[key] = replace(record, has_row=True, cells=_merged_cells(record, old, row))
 
@@ -111,11 +112,11 @@ def _overruled(state: State, saved: Rows, edited: dict[str, Record]) -> dict[str
     return found
 
 
-def _in_known_case(label: str | None, before: str | None, state: State) -> str | None:
-    """Return a typed label in the letter case of its class, unless changing the case was the very edit."""
-    if label is None or (before is not None and before.casefold() == label.casefold()):
+def _as_known_class(label: str | None, before: str | None, state: State) -> str | None:
+    """Return a typed label in the case and spacing of its class, unless changing the case was the very edit."""
+    if label is None or label in state.classes or (before is not None and before.casefold() == label.casefold()):
         return label
-    return same_name(label, state.classes) or label
+    return same_name(spaced(label), state.classes) or label
 
 
 def _without_emptied_classes(journal: Journal, edited: dict[str, Record]) -> dict[str, str] | None:

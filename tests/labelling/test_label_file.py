@@ -89,6 +89,14 @@ def test_an_older_copy_changes_nothing_until_the_user_asks_for_it(page, has_revi
     assert page.stored() == newer
 
 
+def test_a_pasted_name_with_odd_spaces_is_its_class(page):
+    page.give("red/0.png", "sea gull", may_add_class=True)
+    page.give("red/1.png", "red")
+    Editor().set("red/0.png", "sea\u00a0gull").set("red/1.png", "Sea  gull").save()
+    assert [*page.classes()][3:] == ["sea gull"]
+    assert page.labels() == page.stored() == {"red/0.png": "sea gull", "red/1.png": "sea gull"}
+
+
 def test_a_typo_that_is_mended_in_the_file_leaves_no_class(page):
     label_reds(page, [0])
     editor = Editor()
