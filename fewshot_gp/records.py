@@ -199,8 +199,16 @@ class EncoderRecord:
 
 @dataclass(frozen=True)
 class ImageRecord:
-    """A training image's path as it was given; for a user's own, also the SHA-256 of its pixels and any group."""
+    """What a saved model keeps of one training image. A benchmark's images have only a name.
+
+    Attributes:
+        name: Its path as it was given.
+        pixels_sha256: The SHA-256 of its pixels.
+        group: The group that it belongs to, if any.
+        full_path: Its absolute path when it was learnt. Models before format 4 have none.
+    """
 
     name: str
     pixels_sha256: str | None
     group: str | None = None
+    full_path: str | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.heads import Head, Judgement
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.encoders.scans import AS_STORED
@@ -44,11 +45,12 @@ class Answers(list[Answer]):
     """A list that a notebook shows as a table with pictures, which it reads as `scans` says."""
 
     scans = AS_STORED
+    example_files = ExampleFiles()
 
     def _repr_html_(self) -> str:
         from fewshot_gp.api.explaining.pages import of_answers
 
-        return of_answers(self, self.scans)
+        return of_answers(self, self.scans, self.example_files)
 
 
 def answers(

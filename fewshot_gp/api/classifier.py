@@ -16,6 +16,7 @@ from torch import Tensor
 from fewshot_gp._util.progress import progress
 from fewshot_gp._util.text import composed
 from fewshot_gp.api.answers import Answer, Answers, answers
+from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.explaining.explanation import Explanation, can_explain, explain
 from fewshot_gp.api.fitting import fit_images, recall_from_run, with_names
 from fewshot_gp.api.heads import FittedHead, Head, SupportHead
@@ -71,6 +72,7 @@ class ImageClassifier:
     """
 
     _support_range: Range | None = None
+    _folder: Path | None = None
     few_images = False
     """Set by a process that will answer a few images and end, and so gains more from a quick start than a cache."""
 
@@ -142,6 +144,7 @@ class ImageClassifier:
         for encoder in networks.load() if not lazy or loaded.encoders != own else ():
             encoder.network.to(loaded.device)
         recall_from_run(model, folder.absolute())
+        loaded._folder = folder.absolute()
         loaded._head = None if loaded.is_episodic else FittedHead(model)
         return loaded
 
@@ -157,6 +160,11 @@ class ImageClassifier:
     def examples(self) -> list[str]:
         """The paths of the labelled images, as they were given."""
         return [image.name for image in self._fitted().images]
+
+    @property
+    def example_files(self) -> ExampleFiles:
+        """Finds where the labelled images lie now, to show them."""
+        return ExampleFiles(self._fitted().images, self._folder, self.scans.bands)
 
     @property
     def accuracy_interval(self) -> tuple[float, float]:
@@ -194,7 +202,7 @@ class ImageClassifier:
     def predict(self, images: Source | Iterable[Source], **options: Any) -> Answers:
         """`stream`, as a list."""
         found = Answers(self.stream(images, **options))
-        found.scans = self.scans
+        found.scans, found.example_files = self.scans, self.example_files
         return found
 
     def explain(self, image: Source | Answer, label: str | None = None, *, heat_map: bool = True) -> Explanation:
@@ -217,12 +225,12 @@ class ImageClassifier:
         side = max((x.side or 0 for x in towers), default=0) if settings.reduce_jpegs else 0
         picture = read_image(items[0], read_header(items[0], self.scans).reduction(side or None), self.scans)
         found = explain(model, head, towers, picture, answer, number, self.device, heat_map)
-        return replace(found, scans=self.scans)
+        return replace(found, scans=self.scans, example_files=self.example_files)
 
     def _repr_html_(self) -> str | None:
         from fewshot_gp.api.explaining.pages import of_classifier
 
-        return None if self._head is None else of_classifier(*self.parts(), self.scans)
+        return None if self._head is None else of_classifier(*self.parts(), self.scans, self.example_files)
 
     def stream(
         self,

@@ -1,7 +1,9 @@
 """What answers.html shows and says, and who may read it."""
 
+import json
 import os
 import re
+import shutil
 import stat
 from pathlib import Path
 
@@ -77,3 +79,53 @@ def test_the_page_is_as_private_as_its_pictures(private, mode, expected, predict
         assert mode_of("answers.html") == mode_of("another.html") == expected
     finally:
         os.umask(umask)
+
+
+def pictures(predict, model):
+    """Returns the labelled images' pictures on the page for one image, and the number of missing ones."""
+    image = fakes.save(fakes.swatch("red", 99), Path("asked.png"))
+    printed = predict(model, image, "--out", "answers.html").err
+    page = Path("answers.html").read_text()
+    missing = page.count("Picture missing")
+    assert ("Pictures are missing" in printed) == ("Pictures are missing" in page) == bool(missing)
+    return re.findall(r'class="small" src="([^"]+)', page), missing
+
+
+def other_photos_of_the_same_names():
+    for path in fakes.make_swatches("photos", 6).glob("*/*.png"):
+        fakes.picture(0, 0).save(path)
+
+
+@pytest.mark.parametrize("has_full_paths", [True, False])
+def test_pictures_are_found_from_anywhere_and_never_mistaken(has_full_paths, clip_name, predict, monkeypatch, tmp_path):
+    for folder in ("project", "elsewhere", "moved"):
+        Path(folder).mkdir()
+    monkeypatch.chdir("project")
+    ImageClassifier(clip_name).fit(fakes.make_swatches("photos", 6)).save("runs/model")
+    if not has_full_paths:  # As the last release saved it.
+        description = json.loads(Path("runs/model/model.json").read_text())
+        for image in description["images"]:
+            del image["full_path"]
+        Path("runs/model/model.json").write_text(json.dumps(description))
+    expected, missing = pictures(predict, "runs/model")
+    assert (len(expected), missing) == (6, 0)
+
+    monkeypatch.chdir("../elsewhere")
+    other_photos_of_the_same_names()
+    assert pictures(predict, "../project/runs/model") == (expected, 0)
+    alone = shutil.copytree("../project/runs/model", "model")
+    assert pictures(predict, alone) == ((expected, 0) if has_full_paths else ([], 6))
+    moved = Path("../project").rename(tmp_path / "moved/renamed")
+    assert pictures(predict, moved / "runs/model") == (expected, 0)
+    assert pictures(predict, alone) == ([], 6)
+
+
+def test_two_labelled_images_of_one_name_are_told_apart(clip_name, monkeypatch, tmp_path):
+    model = ImageClassifier(clip_name).fit(fakes.make_swatches("photos", 1))
+    second = tmp_path / "second"
+    fakes.save(fakes.swatch("red", 50), second / "photos/red/0.png")
+    monkeypatch.chdir(second)
+    found = model.add({"red": "photos/red/0.png"}).explain(fakes.swatch("red", 99), heat_map=False)
+    files = {found.example_files.find(record) for record in found.records if record.name == "photos/red/0.png"}
+    assert files == {tmp_path / "photos/red/0.png", second / "photos/red/0.png"}
+    assert "Picture missing" in model.predict("photos/red/0.png")._repr_html_()  # An answer has only the name.

@@ -145,7 +145,7 @@ def test_a_notebook_shows_names_as_text_and_says_which_pictures_are_gone(clip_na
         assert "&lt;img src=x" in (page := shown._repr_html_())
         assert HOSTILE not in page
         assert "data:image/jpeg" in page
-    assert ">0.png</span>" in model._repr_html_()
+    assert "Picture missing:</b> 0.png</span>" in model._repr_html_()
     assert "in memory" in answers._repr_html_()
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from fewshot_gp.api.answers import Answer
+from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.explaining import heat
 from fewshot_gp.api.heads import Head, SupportHead
 from fewshot_gp.encoders.framing import as_square
@@ -21,7 +22,7 @@ from fewshot_gp.models.cdkt.predictor import CDKTPredictor
 from fewshot_gp.models.ensemble.named import NamedClassesPredictor, among
 from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
 from fewshot_gp.models.ensemble.shares import shares
-from fewshot_gp.records import Features
+from fewshot_gp.records import Features, ImageRecord
 from fewshot_gp.saved import SavedModel
 
 
@@ -46,6 +47,9 @@ class Explanation:
         encoders: What those weights add up to through each encoder.
         heat_map: Where the evidence for the class lies, from 0 to 1, on a grid [rows, columns] over the whole image.
         image: The image as it was read, at a reduced size.
+        scans: How images of many bits or bands are read for display.
+        records: What the model keeps of each of the `examples`, in their order.
+        example_files: Finds the files of those records.
     """
 
     answer: Answer
@@ -57,6 +61,8 @@ class Explanation:
     heat_map: np.ndarray | None = field(repr=False, compare=False)
     image: Image.Image = field(repr=False, compare=False)
     scans: Scans = field(default=AS_STORED, repr=False)
+    records: Sequence[ImageRecord] = field(default=(), repr=False)
+    example_files: ExampleFiles = field(default=ExampleFiles(), repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         from fewshot_gp.api.explaining.pages import of_explanation
@@ -113,9 +119,19 @@ def explain(
         parts, prior, labels = _shares(model, head, encoded, label)
         mean = parts.sum() + prior
     heat_map = heat.heat_map(mean, seen, [*networks.values()], image.size) if with_heat else None
-    names = [x.name for x in head.images] or [f"training row {row}" for row in range(len(labels))]
-    examples = map(Weighed, names, (head.classes[n] for n in labels.tolist()), parts.sum(0).tolist())
-    by_encoder = dict(zip([x.name for x in model.encoders] or ["network"], parts.sum(1).tolist(), strict=True))
-    ordered = sorted(examples, key=lambda example: -example.weight)
-    (small := image.copy()).thumbnail((448, 448))
-    return Explanation(answer, head.classes[label], mean.item(), prior.item(), ordered, by_encoder, heat_map, small)
+    records = head.images or [ImageRecord(f"training row {row}", None) for row in range(len(labels))]
+    weights, classes = parts.sum(0).tolist(), [head.classes[number] for number in labels.tolist()]
+    rows = sorted(range(len(records)), key=lambda row: -weights[row])
+    small = image.copy()
+    small.thumbnail((448, 448))
+    return Explanation(
+        answer=answer,
+        label=head.classes[label],
+        mean=mean.item(),
+        prior=prior.item(),
+        examples=[Weighed(records[row].name, classes[row], weights[row]) for row in rows],
+        encoders=dict(zip([x.name for x in model.encoders] or ["network"], parts.sum(1).tolist(), strict=True)),
+        heat_map=heat_map,
+        image=small,
+        records=[records[row] for row in rows],
+    )

@@ -12,10 +12,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from fewshot_gp.api.answers import Answer
+from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.explaining.explanation import Explanation
 from fewshot_gp.api.heads import Head, SupportHead
 from fewshot_gp.encoders.images import UnreadableImage, read_header, read_image
 from fewshot_gp.encoders.scans import Scans
+from fewshot_gp.records import ImageRecord
 from fewshot_gp.saved import SavedModel
 
 _LARGE, _SMALL, _EACH_WAY, _IN_A_NOTEBOOK, _OF_A_CLASS = 224, 96, 3, 48, 6
@@ -33,12 +35,20 @@ class Thumbnails:
 
     Attributes:
         files: The image files that have been shown.
+        examples: The file of each labelled image that was asked for, or None if it is missing.
     """
 
-    def __init__(self, scans: Scans) -> None:
-        self.scans = scans
+    def __init__(self, scans: Scans, example_files: ExampleFiles) -> None:
+        self.scans, self.example_files = scans, example_files
         self.files: set[Path] = set()
+        self.examples: dict[ImageRecord, Path | None] = {}
         self._made: dict[Path, str | None] = {}
+
+    def of_example(self, record: ImageRecord) -> str | None:
+        """Return a data URL of a labelled image, or None if no file has the pixels that were learnt."""
+        if record not in self.examples:
+            self.examples[record] = self.example_files.find(record)
+        return self.of_file(self.examples[record])
 
     def of_file(self, name: str | Path | None) -> str | None:
         """Return a data URL, or None for an image that was given in memory or can no longer be read."""
@@ -71,24 +81,26 @@ def macros(thumbnails: Thumbnails) -> Any:
     loader = PackageLoader(__package__, ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.globals.update(thumbnail=thumbnails.of_file, each_way=_EACH_WAY)
+    environment.globals.update(example_thumbnail=thumbnails.of_example, record_named=thumbnails.example_files.named)
     environment.globals.update(large=functools.partial(_data, side=_LARGE), lit=_lit, name_of=lambda x: Path(x).name)
     return environment.get_template("pages.html.jinja").module
 
 
 def of_explanation(found: Explanation) -> str:
-    return str(macros(Thumbnails(found.scans)).explanation(found))
+    return str(macros(Thumbnails(found.scans, found.example_files)).explanation(found))
 
 
-def of_answers(answers: Sequence[Answer], scans: Scans) -> str:
-    return str(macros(Thumbnails(scans)).answers(answers[:_IN_A_NOTEBOOK], len(answers)))
+def of_answers(answers: Sequence[Answer], scans: Scans, example_files: ExampleFiles) -> str:
+    return str(macros(Thumbnails(scans, example_files)).answers(answers[:_IN_A_NOTEBOOK], len(answers)))
 
 
-def of_classifier(model: SavedModel, head: Head, scans: Scans) -> str:
+def of_classifier(model: SavedModel, head: Head, scans: Scans, example_files: ExampleFiles) -> str:
     low, high = head.held_out.accuracy_interval()
     facts = {"method": model.method, "encoders": ", ".join(x.name for x in model.encoders) or "its own network"}
     facts["accuracy"] = f"{low:.0%} to {high:.0%} on new images, as a 90% interval"
     rows = head if isinstance(head, SupportHead) else getattr(model.predictor, "train", None)
-    classes: dict[str, list[str]] = {name: [] for name in head.classes}
+    classes: dict[str, list[ImageRecord]] = {name: [] for name in head.classes}
     for image, label in zip(head.images, () if rows is None else rows.labels.tolist(), strict=False):
-        classes[head.classes[label]].append(image.name)
-    return str(macros(Thumbnails(scans)).model(facts, [*classes.items()][:_IN_A_NOTEBOOK], len(classes), _OF_A_CLASS))
+        classes[head.classes[label]].append(image)
+    page = macros(Thumbnails(scans, example_files))
+    return str(page.model(facts, [*classes.items()][:_IN_A_NOTEBOOK], len(classes), _OF_A_CLASS))

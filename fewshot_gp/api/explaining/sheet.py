@@ -78,9 +78,9 @@ def contact_sheet(
     totals = _Totals()
     chosen = heapq.nsmallest(most, totals.readable(answers), key=_need_of_a_look if order is None else lambda _: 0)
 
-    thumbnails = Thumbnails(model.scans)
+    thumbnails = Thumbnails(model.scans, model.example_files)
     page = macros(thumbnails)
-    room = MOST_BYTES - _SPARE_BYTES - _size(page.sheet([], "", totals, order, together, explains))
+    room = MOST_BYTES - _SPARE_BYTES - _size(page.sheet([], "", "", totals, order, together, explains))
     cards = []
     for answer in progress("Explaining", "image", chosen):
         assert answer.confidence is not None
@@ -93,7 +93,10 @@ def contact_sheet(
 
     shown = chosen[: len(cards)]
     summary = _summary(shown, totals, is_full=len(shown) < len(chosen))
-    html = str(page.sheet(cards, summary, totals, order, together, explains))
+    missing = _missing_pictures(thumbnails)
+    if missing:
+        log.warning(missing)
+    html = str(page.sheet(cards, summary, missing, totals, order, together, explains))
     return Sheet(html, thumbnails.files | {Path(str(answer.path)) for answer in shown}, summary)
 
 
@@ -103,6 +106,20 @@ def _need_of_a_look(answer: Answer) -> tuple[bool, float]:
 
 def _size(html: str) -> int:
     return len(html.encode(errors="backslashreplace"))
+
+
+def _missing_pictures(thumbnails: Thumbnails) -> str:
+    """Return sentences that say why labelled images are not shown, or nothing if all are."""
+    missing = [record for record, file in thumbnails.examples.items() if file is None]
+    if not missing:
+        return ""
+    start = f"Pictures are missing for {len(missing):,} of the labelled images"
+    if all(record.pixels_sha256 is None for record in missing):
+        return f"{start}, because the model has no digest of their pixels by which to verify a file."
+    return (
+        f"{start}: they were moved, changed or deleted, or were given in memory. The answers are not affected. "
+        "If they were moved, run the command from the folder that now holds them."
+    )
 
 
 def _summary(shown: list[Answer], totals: _Totals, is_full: bool) -> str:

@@ -29,7 +29,7 @@ def export(
         raise FewShotError('Models are exported from the CPU. Load this one with device="cpu".')
     if int8 and not model.encoders:
         raise FewShotError("8-bit weights are for frozen encoders, and this model has none.")
-    items: Sequence = [path for x in head.images if (path := Path(x.name)).is_file()]
+    items: Sequence = [path for x in head.images if (path := Path(x.full_path or x.name)).is_file()]
     items, source = items[:: 1 + len(items) // onnx_file.MOST_CHECKED], "labelled images"
     if images is not None:
         items, source = list(itertools.islice(as_items(images), onnx_file.MOST_CHECKED)), "images"

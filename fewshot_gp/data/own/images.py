@@ -156,7 +156,9 @@ class OwnImages:
         )
 
     def record(self, path: Path) -> ImageRecord:
-        return ImageRecord(str(path), self.screened.hashes[path].digest, self._listing.groups.get(path))
+        """Return what a saved model keeps of one of the loaded images."""
+        full_path = str(path.absolute()) if isinstance(path, Path) else None  # An image in memory has none.
+        return ImageRecord(str(path), self.screened.hashes[path].digest, self._listing.groups.get(path), full_path)
 
     def _stages(self) -> dict[str, Classes]:
         for note in self._listing.notes:

@@ -69,6 +69,14 @@ def content_key(path: ImageRef) -> bytes | None:
         return None
 
 
+def pixels_digest(image: Image.Image) -> str:
+    """Return the SHA-256 of an image's size and pixels, in hexadecimal, as a saved model keeps it."""
+    digest = hashlib.sha256(str(image.size).encode())
+    for top in range(0, image.height, _STRIP):  # A photograph's pixels in one piece take longer to copy than to hash.
+        digest.update(image.crop((0, top, image.width, min(top + _STRIP, image.height))).tobytes())
+    return digest.hexdigest()
+
+
 @dataclass(frozen=True)
 class Screen:
     """With `skip`, unreadable images are left out with a warning. `switch` says how a user asks for that."""
@@ -128,11 +136,8 @@ def _hash(scans: Scans, is_scan: bool, path: ImageRef) -> Tensor | UnreadableIma
         extent = np.array(read_extent(path, scans) or (0, 0), "<u2").tobytes() if is_scan else b""
     except UnreadableImage as error:
         return UnreadableImage(path, error.reason)  # Without its traceback, which holds the pixels.
-    digest = hashlib.sha256(str(image.size).encode())
-    for top in range(0, image.height, _STRIP):  # A photograph's pixels in one piece take longer to copy than to hash.
-        digest.update(image.crop((0, top, image.width, min(top + _STRIP, image.height))).tobytes())
     sketch = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=_SIDE).tobytes()
-    return torch.tensor(np.frombuffer(digest.digest() + sketch + extent, dtype=np.uint8))
+    return torch.tensor(np.frombuffer(bytes.fromhex(pixels_digest(image)) + sketch + extent, dtype=np.uint8))
 
 
 def near_copies(sketches: Sequence[Tensor], originals: int) -> list[tuple[int, int]]:
