@@ -10,6 +10,7 @@ from fewshot_gp.errors import FewShotError
 
 _DESCRIPTOR_FOLDER = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
 _MOST_LINKS = 40
+_MODEL_PARTS = re.compile(r"model|model\.json|tensors.*\.safetensors|encoders")
 # The labelling page keeps these beside its label file.
 _LABELLING_SUFFIXES = (".page.json", ".journal.jsonl")
 
@@ -31,12 +32,22 @@ def is_stream(path: Path) -> bool:
 
 
 def require_outside_models(path: Path, option: str = "--out") -> None:
-    """Refuse a file or folder that is a saved model, or lies inside one. The message tells to change `option`."""
+    """Refuse a saved model, and a place that is, or would be taken for, a part of one.
+
+    Other files may lie in a model's folder. The message tells to change `option`.
+    """
     real = real_path(path)
-    for folder in (real, *real.parents):
-        if (folder / "model.json").is_file() and any(folder.glob("tensors*.safetensors")):
-            place = "is a saved model" if folder == real else f"lies inside the saved model {folder}"
-            raise FewShotError(f"{path} {place}, and no output may go there. Choose another {option}.")
+    if _is_model(real):
+        raise FewShotError(f"{path} is a saved model, and no output may go there. Choose another {option}.")
+    for place in (real, *real.parents):
+        if _MODEL_PARTS.fullmatch(place.name) and _is_model(place.parent):
+            raise FewShotError(
+                f"{path} would become a part of the saved model {place.parent}. Choose another {option}."
+            )
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "model.json").is_file() and any(folder.glob("tensors*.safetensors"))
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:

@@ -45,8 +45,8 @@ def atomic(target: Path) -> Iterator[Path]:
         if scratch.is_file():
             with scratch.open("r+b") as stream:
                 os.fsync(stream.fileno())
-            if replaced is not None:
-                copy_access(replaced, scratch)
+            if replaced is not None:  # Its permissions may have been changed during a long write.
+                copy_access(target.stat() if target.is_file() else replaced, scratch)
         scratch.replace(target)
     except OSError as error:
         if error.errno in REFUSED_WRITES and error.filename in (None, str(scratch)):

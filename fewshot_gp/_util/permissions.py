@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def closed_to(sources: Iterable[Path], destination: Path) -> int:
         All of the group's bits if the group cannot read some source, and likewise all bits of other users.
     """
     above_destination = set(destination.resolve().parents)
+    group = _group_of(destination)
     needs: dict[Path, int] = {}
     for source in (path.resolve() for path in sources if path.exists()):
         needs |= {folder: stat.S_IXOTH for folder in source.parents if folder not in needs}
@@ -42,10 +44,12 @@ def closed_to(sources: Iterable[Path], destination: Path) -> int:
     for path, needed in needs.items():
         if path in above_destination:
             continue
-        mode = path.stat().st_mode
-        if not mode & needed:
+        status = path.stat()
+        if not status.st_mode & needed:
             closed |= stat.S_IRWXO
-        if not mode & (needed << 3):
+        # To a source of another group, the members of the copy's group are other users.
+        needed_by_group = needed << 3 if status.st_gid == group else needed
+        if not status.st_mode & needed_by_group:
             closed |= stat.S_IRWXG
     return closed
 
@@ -55,6 +59,15 @@ def take_away(path: Path, bits: int) -> None:
     mode = stat.S_IMODE(path.stat().st_mode)
     if mode & bits:
         _change_mode(path, mode & ~bits)
+
+
+def _group_of(path: Path) -> int:
+    """Return the group that a file has, or that a new one would get there."""
+    if path.exists():
+        return path.stat().st_gid
+    folder = next(folder for folder in path.resolve().parents if folder.exists()).stat()
+    inherits = folder.st_mode & stat.S_ISGID or sys.platform != "linux"
+    return folder.st_gid if inherits else os.getegid()
 
 
 def _change_mode(path: Path, mode: int) -> None:

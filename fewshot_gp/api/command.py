@@ -52,9 +52,8 @@ def predict(options: Namespace) -> None:
         log.info("The images are judged together, so each answer depends on the others: it is transductive.")
     counts: Counter[str] = Counter()
     on_screen = out is None and sys.stdout.isatty() and not options.sort
-    answers = _counted(
-        progress("Predicting", "image", model.stream(paths, **asked), total=total, disable=on_screen), counts
-    )
+    stream = progress("Predicting", "image", model.stream(paths, **asked), total=total, disable=on_screen)
+    answers = _counted(stream, counts, out)
     if options.sort in ORDERS:
         answers = in_order(answers, options.sort)
 
@@ -70,6 +69,8 @@ def predict(options: Namespace) -> None:
         log.info(sheet.summary)
     else:
         _write_rows(model, answers, form, options, output)
+    if counts["unreadable"] == counts["rows"]:
+        raise FewShotError("No image could be read. Each has a row with the reason.")
     if counts["unreadable"]:
         log.warning(f"{counts['unreadable']:,} of the images could not be read. Each has a row with the reason.")
     place = "" if out is None or is_stream(out) else f" They are in {out}."
@@ -123,15 +124,15 @@ def ready_model(options: Namespace) -> ImageClassifier:
     return model if options.support is None else model.fit(options.support)
 
 
-def _counted(answers: Iterable[Answer], counts: Counter[str]) -> Iterator[Answer]:
-    """Pass the answers on, and count them. If none was readable it fails at the end, before any file is replaced."""
+def _counted(answers: Iterable[Answer], counts: Counter[str], out: Path | None) -> Iterator[Answer]:
+    """Pass the answers on, and count them. If none was readable, fail before an earlier `out` is replaced."""
     reasons = ""
     for answer in answers:
         counts.update(rows=1, unreadable=answer.error is not None, abstained=answer.abstain and answer.error is None)
         if answer.error is not None and counts["unreadable"] <= _REASONS_SHOWN:
             reasons += f"\n  {answer.path}: {answer.error}"
         yield answer
-    if counts["unreadable"] == counts["rows"]:
+    if counts["unreadable"] == counts["rows"] and out is not None and out.is_file() and not is_stream(out):
         if counts["rows"] > _REASONS_SHOWN:
             reasons += f"\n  and {counts['rows'] - _REASONS_SHOWN:,} more"
-        raise FewShotError(f"No image could be read, so no file was written.{reasons}")
+        raise FewShotError(f"No image could be read, so {out} stays as it was.{reasons}")

@@ -5,7 +5,7 @@ import hashlib
 import io
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -114,6 +114,12 @@ def image_digest(image: ImageRef) -> bytes:
         values, turn = (found.read(), found.orientation) if isinstance(found, Raster) else (read_image(image), 1)
     values = np.asarray(values)
     return hashlib.sha256(f"{values.shape}{values.dtype}{turn}".encode() + values.tobytes()).digest()
+
+
+def files_of(images: Iterable[ImageRef]) -> set[Path]:
+    """Return the files that hold these images. An image in memory has none."""
+    places = (image.file if isinstance(image, PackedImage) else image for image in images)
+    return {place for place in places if isinstance(place, Path)}
 
 
 def is_image(path: Path) -> bool:

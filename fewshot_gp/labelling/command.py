@@ -11,6 +11,7 @@ from typing import Any
 
 from waitress import create_server
 
+from fewshot_gp._util.destinations import require_writable
 from fewshot_gp._util.locks import locked
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.labelling.access import new_secret
@@ -69,8 +70,10 @@ def open_session(folder: Folder, classes: Sequence[str], settings: dict[str, Any
     file = folder.label_file
     if file.suffix.lower() != ".csv":
         raise FewShotError(f"The labels are kept in a CSV file, and {file} does not end in .csv.")
+    require_writable(file.parent, "--labels")
     if folder.out.resolve() == folder.root.resolve():
         raise FewShotError(f"The results would lie among the images of {folder.root}. Choose another --out.")
+    require_writable(folder.out)
     scan = folder.scan()
     if not scan.photos:
         raise FewShotError(f"There are no images in {folder.root}.{_examples(scan.left_out)}")

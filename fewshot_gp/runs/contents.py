@@ -37,7 +37,7 @@ def output(folder: Path, name: str | Path, inputs: Sequence[Path] = ()) -> Outpu
 
 
 def check(folder: Path, inputs: Sequence[Path] = ()) -> None:
-    """Refuse a folder where a run would write inside a saved model, over one of its `inputs`, or over a file in use."""
+    """Refuse a folder where a run would write into a saved model, over one of its `inputs`, or over a file in use."""
     require_outside_models(folder, _OPTION)
     for name in (*_RESULTS, *_names(folder, _LOGS)):
         output(folder, name, inputs).check()

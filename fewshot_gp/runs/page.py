@@ -13,7 +13,7 @@ from torch import Tensor
 from fewshot_gp._util.permissions import closed_to
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.own.images import MISLABELLED, Finding
-from fewshot_gp.encoders.images import ImageRef, PackedImage, read_image
+from fewshot_gp.encoders.images import ImageRef, files_of, read_image
 from fewshot_gp.encoders.scans import Scans
 from fewshot_gp.evaluation import plots
 from fewshot_gp.evaluation.intervals import recalls
@@ -124,9 +124,7 @@ def _base64(content: bytes) -> str:
 
 def _thumbnail(scans: Scans, pictured: list[Path], image: ImageRef) -> bytes:
     """Return a small JPEG of the image, and add the file that it came from to `pictured`."""
-    file = image.file if isinstance(image, PackedImage) else image
-    if isinstance(file, Path):
-        pictured.append(file)
+    pictured.extend(files_of([image]))
     picture = read_image(image, scans=scans)
     picture.thumbnail((2 * _THUMBNAIL, 2 * _THUMBNAIL))
     picture.save(stream := io.BytesIO(), "JPEG", quality=85)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -129,18 +130,30 @@ def test_nothing_is_written_inside_a_saved_model(model, refused_early):
     before = snapshot(model)
     for args in [
         ("predict", model, "new", "--out", model / "model.json", "--format", "jsonl"),
-        ("predict", model, "new", "--out", "link/deep/out.csv"),
-        ("embed", "new", "--out", model / "out.npz"),
-        ("export", model, "--out", model / "out.onnx"),
-        ("export", model, "--with_encoders", "--out", model / "whole"),
+        ("predict", model, "new", "--out", "link/encoders/out.csv"),
+        ("embed", "new", "--out", model / "encoders/out.npz"),
+        ("export", model, "--out", model / "encoders/out.onnx"),
+        ("export", model, "--with_encoders", "--out", model / "model"),
         ("evaluate", model, "new", "--out", model),
-        ("evaluate", model, "new", "--out", model / "checked", "--overwrite", "true"),
+        ("evaluate", model, "new", "--out", model / "model", "--overwrite", "true"),
         ("train", "--config", "gp_folder.yaml", "--data.path", "new", "--output_dir", "link"),
         ("report", "runs", "--out", model),
     ]:
         assert "saved model" in refused_early(*args)
     assert "the model to test" in refused_early("evaluate", model, "new", "--out", model.parent, "--overwrite", "true")
     assert snapshot(model) == before
+
+
+def test_a_file_of_another_name_may_lie_in_a_models_folder(model, predict):
+    shutil.copytree(model, "own")
+    predict("own", "new", "--out", "own/out.csv")
+    assert len(table("own/out.csv")) == 4
+
+
+def test_if_no_image_is_readable_a_new_file_still_gets_the_reasons(model, predict):
+    Path("bad.png").write_bytes(b"no image")
+    predict(model, "bad.png", "--out", "out.csv", fails=True)
+    assert "damaged" in table("out.csv")[0]["error"]
 
 
 @pytest.mark.parametrize("becomes_a_label_file", [False, True])

@@ -210,6 +210,7 @@ def test_the_command_explains_what_stops_it_before_any_encoding(photos, capsys):
             (["nowhere"], "no folder"),
             (["empty", "--port", "0"], "no images"),
             (["raw", "--port", "0"], "a.cr3: It is a camera's raw file"),
+            (["photos", "--port", "0", "--out", "raw/a.cr3"], "is a file"),
             (["photos", "--port", str(taken.getsockname()[1])], "in use"),
         ]:
             with pytest.raises(SystemExit, match="1"):

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,11 @@ def test_a_copy_is_closed_to_whoever_cannot_reach_the_original(private, mode, de
         path.chmod(0o755)
     Path(private).chmod(mode)
     assert closed_to([image], Path(destination)) == closed
+
+
+def test_a_copy_in_another_group_is_closed_to_that_group(monkeypatch):
+    photos = Path("photos")
+    photos.mkdir()
+    photos.chmod(0o750)
+    monkeypatch.setattr("fewshot_gp._util.permissions._group_of", lambda _: os.getegid() + 1)
+    assert closed_to([photos], Path("copy")) == 0o077

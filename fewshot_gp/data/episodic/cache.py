@@ -12,10 +12,11 @@ import numpy as np
 
 from fewshot_gp._util.files import atomic, file_digest, value_digest, write_text
 from fewshot_gp._util.locks import locked
+from fewshot_gp._util.permissions import closed_to, take_away
 from fewshot_gp._util.progress import progress
 from fewshot_gp.data.features.encoding import digest_files
 from fewshot_gp.data.features.views import chunks
-from fewshot_gp.encoders.images import READER_VERSION, ImageFormat, ImageRef, read_header
+from fewshot_gp.encoders.images import READER_VERSION, ImageFormat, ImageRef, files_of, read_header
 from fewshot_gp.encoders.scans import AS_STORED, Scans
 from fewshot_gp.errors import brief
 
@@ -69,6 +70,7 @@ def _build(file: Path, paths: Sequence[ImageRef], image_format: ImageFormat, wor
         ThreadPoolExecutor(workers) as pool,
         progress("Decoding images", "image", total=len(paths)) as bar,
     ):
+        take_away(scratch, closed_to(files_of(paths), file))  # It holds copies of the pictures.
         np.lib.format.write_array_header_1_0(stream, header)
         for images in pool.map(decode, chunks(paths, _CHUNK)):
             stream.write(images.tobytes())

@@ -134,3 +134,10 @@ def test_random_crops_are_seeded_averaged_and_cached(encode, paths, tmp_path):
     assert encoder.encoded == 21
     assert not torch.equal(encoder.images(paths, digests, crops=3, seed=1), first)
     assert torch.cosine_similarity(first, encoder.images(paths, digests)).min() > 0.8
+
+
+def test_decoded_images_are_as_private_as_their_folder(tmp_path):
+    photos = fakes.make_swatches(tmp_path / "photos", 1)
+    photos.chmod(0o700)
+    open_store(sorted(photos.glob("*/*")), ImageFormat(16), tmp_path / "cache", 1)
+    assert [file.stat().st_mode & 0o077 for file in tmp_path.glob("cache/*/*.npy")] == [0]
