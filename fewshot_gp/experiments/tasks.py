@@ -1,15 +1,18 @@
 """From a grid file to its tasks. Nothing here imports torch."""
 
 import json
+import logging
 import re
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewshot_gp._util.files import read_versioned, value_digest
-from fewshot_gp._util.outputs import Output
+from fewshot_gp._util.files import read_versioned, value_digest, write_text
+from fewshot_gp._util.outputs import kept_name
 from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.runs.config_files import Flag, flatten, read_arguments, read_config
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _AXES = dict.fromkeys(("configs", "overlays", "shots", "seeds", "overrides", "set"))
@@ -56,8 +59,12 @@ def write_plan(tasks: list[Task], out: Path) -> Path:
     """Freeze the tasks, so that editing the grid changes no job that is waiting."""
     content = [task._asdict() for task in tasks]
     file = out / "plans" / f"{value_digest(content)[:12]}.json"
-    plan = json.dumps({"format_version": FORMAT_VERSION, "tasks": content}, indent=2, ensure_ascii=False)
-    Output(file, "grid").write(plan + "\n")
+    plan = json.dumps({"format_version": FORMAT_VERSION, "tasks": content}, indent=2, ensure_ascii=False) + "\n"
+    # The name decides the content, so a plan needs no record to tell that it was edited.
+    if file.exists() and file.read_text("utf-8", errors="replace") != plan:
+        kept = file.rename(kept_name(file))
+        log.warning(f"{file} was edited after grid wrote it, so it is kept as {kept}.")
+    write_text(file, plan)
     return file
 
 

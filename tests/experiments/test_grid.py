@@ -16,7 +16,7 @@ from pytorch_lightning import Callback
 
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.experiments.stages import to_run
-from fewshot_gp.experiments.tasks import read_grid
+from fewshot_gp.experiments.tasks import read_grid, write_plan
 from fewshot_gp.grid import main
 from fewshot_gp.runs.cli import FewShotCLI
 from tests.commands import QUICK, ensemble, metrics, snapshot, wait_until
@@ -189,3 +189,12 @@ def test_a_signal_saves_the_task_under_way_and_starts_no_other(data_root):
     assert (grid.returncode, worker.is_running(), Path("runs/grid/cdkt_cub/seed1.log").exists()) == (143, False, False)
     assert "Saved step" in Path("runs/grid/cdkt_cub/seed0.log").read_text()
     assert "torch" not in Path("printed").read_text()
+
+
+def test_an_edited_plan_is_kept_and_the_folder_holds_only_plans():
+    plan = write_plan([], Path("out"))
+    written = plan.read_text()
+    assert [*write_plan([], Path("out")).parent.iterdir()] == [plan]
+    plan.write_text("edited")
+    write_plan([], Path("out"))
+    assert sorted(file.read_text() for file in plan.parent.iterdir()) == ["edited", written]
