@@ -11,7 +11,7 @@ from fewshot_gp.labelling.session import Session
 
 Card = dict[str, Any]
 
-_GUESSES = 9
+_GUESSES = 10  # As many as there are digits.
 
 
 class Cards:
