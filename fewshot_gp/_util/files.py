@@ -94,8 +94,13 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
         scratch.write_text(text, encoding, errors="backslashreplace")  # A file's name may not be text.
 
 
+def json_text(value: Any) -> str:
+    """Return a value as the indented JSON that the project's files hold. NaN and infinity are refused."""
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def read_text(path: Path) -> str:

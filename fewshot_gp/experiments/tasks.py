@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewshot_gp._util.files import read_versioned, value_digest, write_text
+from fewshot_gp._util.files import json_text, read_versioned, value_digest, write_text
 from fewshot_gp._util.outputs import kept_name
 from fewshot_gp.errors import FewShotError, choose
 from fewshot_gp.runs.config_files import Flag, flatten, read_arguments, read_config
@@ -59,7 +59,7 @@ def write_plan(tasks: list[Task], out: Path) -> Path:
     """Freeze the tasks, so that editing the grid changes no job that is waiting."""
     content = [task._asdict() for task in tasks]
     file = out / "plans" / f"{value_digest(content)[:12]}.json"
-    plan = json.dumps({"format_version": FORMAT_VERSION, "tasks": content}, indent=2, ensure_ascii=False) + "\n"
+    plan = json_text({"format_version": FORMAT_VERSION, "tasks": content})
     # The name decides the content, so a plan needs no record to tell that it was edited.
     if file.exists() and file.read_text("utf-8", errors="replace") != plan:
         kept = file.rename(kept_name(file))

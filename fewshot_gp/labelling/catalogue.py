@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fewshot_gp.api.pile_images import PileOfImages
-from fewshot_gp.labelling.folder import LeftOut, Scan
+from fewshot_gp.labelling.folder import LeftOut, Photo, Scan
 
 
 class Catalogue:
@@ -54,15 +54,19 @@ class Catalogue:
     def changes_since(self, earlier: "Catalogue") -> Counter[str]:
         """Count the photos that were `added`, `removed`, `moved` and `changed` since an earlier catalogue."""
         now, then = self.by_path, earlier.by_path
-        # A file keeps its size and its time of writing when it is moved.
-        new = Counter(now[path].stamp[:2] for path in now.keys() - then.keys())
-        gone = Counter(then[path].stamp[:2] for path in then.keys() - now.keys())
+        new = Counter(_size_and_time(now[path]) for path in now.keys() - then.keys())
+        gone = Counter(_size_and_time(then[path]) for path in then.keys() - now.keys())
         return Counter(
             added=(new - gone).total(),
             removed=(gone - new).total(),
             moved=(new & gone).total(),
-            changed=sum(now[path].stamp[:2] != then[path].stamp[:2] for path in now.keys() & then.keys()),
+            changed=sum(_size_and_time(now[path]) != _size_and_time(then[path]) for path in now.keys() & then.keys()),
         )
+
+
+def _size_and_time(photo: Photo) -> tuple[int, int]:
+    """Return the size and the time of writing, which a file keeps when it is moved."""
+    return photo.stamp.size, photo.stamp.written
 
 
 def _as_sentence(reason: str) -> str:

@@ -22,7 +22,13 @@ _OTHER_FORMATS = {".jxl": "JPEG XL", ".svg": "SVG", ".pdf": "PDF", ".dcm": "DICO
 # The label file's companions, which the page writes and the user need not hear about.
 _OWN_FILES = re.compile(r".*(-labels(\.before(-\d+)?)?\.csv|\.journal\.jsonl|\.page\.json)")
 
-Stamp = tuple[int, int, int]
+
+class Stamp(NamedTuple):
+    """What tells that a file has changed, without reading it. `written` is a time in nanoseconds."""
+
+    size: int
+    written: int
+    inode: int
 
 
 class Photo(NamedTuple):
@@ -138,7 +144,7 @@ class Folder:
             found.left_out.append(LeftOut(_printable(name), reason))
         elif not os.access(path, os.R_OK):
             found.left_out.append(LeftOut(name, "You have no permission to read it."))
-        elif stamp[0] == 0:
+        elif stamp.size == 0:
             found.left_out.append(LeftOut(name, "The file is empty."))
         else:
             identity = hashlib.sha256(f"{listed_as}{stamp}".encode()).hexdigest()[:16]
@@ -154,7 +160,7 @@ class Folder:
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 def _holds_results(folder: Path) -> bool:

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from fewshot_gp.labelling.folder import Photo
-from fewshot_gp.labelling.merging import new_key
 from fewshot_gp.labelling.pictures import Pictures
-from fewshot_gp.labelling.state import Record
+from fewshot_gp.labelling.state import Record, new_key
 
 _MOST_DECODED = 20  # Some piles give thousands of files one name, each in a folder of its own.
 
@@ -69,7 +68,7 @@ def follow(
     for photo in photos.values():
         holder = records[settled[photo.listed_as]] if photo.listed_as in settled else None
         if holder is None or holder.label is None:
-            by_size[photo.stamp[0]].append(photo)
+            by_size[photo.stamp.size].append(photo)
             by_name[photo.path.name].append(photo)
 
     # Where identical photos compete for one copy, a label counts for more than a skip.
@@ -77,7 +76,7 @@ def follow(
         photo = _same_content(record, by_size, pictures) or _same_picture(record, by_name, pictures)
         if photo is None or (photo.listed_as in settled and not record.has_work):
             continue
-        by_size[photo.stamp[0]].remove(photo)
+        by_size[photo.stamp.size].remove(photo)
         by_name[photo.path.name].remove(photo)
         del lost[key]
         moved = replace(record, path=photo.listed_as, is_set_aside=False, fingerprint=pictures.fingerprint(photo))
@@ -86,7 +85,8 @@ def follow(
             moved = replace(moved, cells={**moved.cells, **blank.cells}, has_row=moved.has_row or blank.has_row)
             found.records[blank_key] = None
         found.records[key] = moved
-        found.moved += record.label is not None and (record.is_set_aside or record.path != photo.listed_as)
+        if record.label is not None and (record.is_set_aside or record.path != photo.listed_as):
+            found.moved += 1
         settled[photo.listed_as] = key
 
     for key, record in lost.items():

@@ -5,7 +5,6 @@ edit, and that alone is applied to today's labels.
 """
 
 import functools
-import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from fewshot_gp._util.text import spaced
 from fewshot_gp.labelling.classes import same_name
 from fewshot_gp.labelling.journal import Journal
 from fewshot_gp.labelling.label_file import Content
-from fewshot_gp.labelling.state import Columns, Record, Row, Rows, Save, State, Step
+from fewshot_gp.labelling.state import Columns, Record, Row, Rows, Save, State, Step, new_key
 
 
 class Merge(NamedTuple):
@@ -33,11 +32,6 @@ class Merge(NamedTuple):
     changed: int
     removed: int
     overruled: dict[str, str | None]
-
-
-def new_key() -> str:
-    """Return a key for a new record."""
-    return secrets.token_hex(6)
 
 
 def merge(journal: Journal, content: Content) -> Merge:
@@ -102,6 +96,7 @@ def _with_last_save(opened: Rows, journal: Journal, named: int | None) -> Rows:
 
 
 def _overruled(state: State, saved: Rows, edited: dict[str, Record]) -> dict[str, str | None]:
+    """Return the saved file's label, by record key, wherever the page has a newer one that the edit leaves alone."""
     in_file = {row.record: row for row in saved.values()}
     found = {}
     for key, record in state.records.items():
@@ -120,7 +115,11 @@ def _as_known_class(label: str | None, before: str | None, state: State) -> str 
 
 
 def _without_emptied_classes(journal: Journal, edited: dict[str, Record]) -> dict[str, str] | None:
-    """Return the classes without any that came from the file and have now left it, such as a typo. None if none has."""
+    """Drop the classes that an edit of the file once added and that this edit leaves without a label, such as a typo.
+
+    Returns:
+        The remaining classes, or None if no class is dropped.
+    """
     state = journal.state
     emptied = {state.records[key].label for key in edited if key in state.records}
     emptied -= {record.label for record in (state.records | edited).values()}

@@ -58,7 +58,7 @@ class Pictures:
         if photo.id not in self._picture_digests:
             thumbnail = self._thumbnail(photo, SIDES["small"])
             self._picture_digests[photo.id] = hashlib.sha256(thumbnail).hexdigest()[:_DIGEST_LENGTH]
-        return Fingerprint(photo.stamp[0], self.content_digest(photo), self._picture_digests[photo.id])
+        return Fingerprint(photo.stamp.size, self.content_digest(photo), self._picture_digests[photo.id])
 
     def _encode(self, photo: Photo, side: int) -> bytes:
         try:

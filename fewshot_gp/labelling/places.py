@@ -29,7 +29,7 @@ def find_label_file(root: Path) -> Path:
     root = root.resolve()
     remembered = _remembered(root)
     if remembered is not None and _is_in_use(remembered):
-        return _shortest(remembered)
+        return _from_working_folder(remembered)
     name = f"{root.name}-labels.csv"
     beside = root.parent / name
     others = [file for file in dict.fromkeys([Path.cwd() / name, root / name]) if file != beside]
@@ -40,12 +40,13 @@ def find_label_file(root: Path) -> Path:
         found.sort(key=lambda file: -_count_rows(file, root))
         log.warning(f"{found[0]} has the most labels of this pile, and is used. To use {found[1]}, give --labels.")
     if found:
-        return _shortest(found[0])
-    if under_old_name := next((x for x in sorted(root.parent.glob("*-labels.csv")) if _was_renamed(x, root)), None):
-        log.info(f"{root.name} has the photos that {under_old_name.name} labels, so that file is used.")
-        return _shortest(under_old_name)
+        return _from_working_folder(found[0])
+    for file in sorted(root.parent.glob("*-labels.csv")):
+        if _was_renamed(file, root):
+            log.info(f"{root.name} has the photos that {file.name} labels, so that file is used.")
+            return _from_working_folder(file)
     if os.access(root.parent, os.W_OK):
-        return _shortest(beside)
+        return _from_working_folder(beside)
     return free_name(Path(name))
 
 
@@ -83,8 +84,10 @@ def _is_of_pile(file: Path, root: Path) -> bool:
     """Return whether a file of the right name is this pile's. Another pile of the same name may have written it."""
     if not file.exists():
         return False
-    has_only_classes = not _paths_in(file) and page_file_of(file).exists()
-    return has_only_classes or _count_rows(file, root) > 0
+    if _count_rows(file, root) > 0:
+        return True
+    # A page file may hold classes and skipped photos although no photo has a label yet.
+    return page_file_of(file).exists() and not _paths_in(file)
 
 
 def _was_renamed(file: Path, root: Path) -> bool:
@@ -97,10 +100,14 @@ def _was_renamed(file: Path, root: Path) -> bool:
     except FewShotError as error:  # It may well be another pile's, so it must not stop this one.
         log.warning(f"{file} was not considered: {error}")
         return False
-    known = [(root / x.path.removeprefix(f"{old_name}/"), x.fingerprint) for x in records if x.fingerprint and x.label]
-    sample = known[:: 1 + len(known) // _PHOTOS_COMPARED]
-    same = [path for path, own in sample if path.is_file() and file_digest(path).hex().startswith(own.content)]
-    return 2 * sum(path.is_relative_to(root) for path in same) > len(sample)
+    digests = [(record.path, record.fingerprint.content) for record in records if record.fingerprint and record.label]
+    sample = digests[:: 1 + len(digests) // _PHOTOS_COMPARED]
+    matches = 0
+    for old_path, digest in sample:
+        path = root / old_path.removeprefix(f"{old_name}/")
+        if path.is_relative_to(root) and path.is_file() and file_digest(path).hex().startswith(digest):
+            matches += 1
+    return matches > len(sample) / 2
 
 
 def _count_rows(file: Path, root: Path) -> int:
@@ -118,6 +125,6 @@ def _paths_in(file: Path) -> list[Path]:
     return [locate(file.parent, row.path) for row in rows]
 
 
-def _shortest(file: Path) -> Path:
+def _from_working_folder(file: Path) -> Path:
     """Return the path from the working folder if the file lies under that, since messages show it."""
     return file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file

@@ -154,7 +154,8 @@ class Session:
     def merge_class(self, old: str, into: str | None, seen: int) -> str:
         """Merge a class into another, or delete it if `into` is None, and return the step's name."""
         with self._acting():
-            if old not in self.store.classes:  # If it has been merged already, its heir must not go in its place.
+            # The old name is not followed, or a stale tab could remove the class that it was merged into.
+            if old not in self.store.classes:
                 raise Conflict(f"There is no class {old} any more.")
             return self.store.merge_class(old, None if into is None else self._class_now(into, seen))
 

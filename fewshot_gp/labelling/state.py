@@ -1,5 +1,6 @@
 """What the labelling page knows about a pile, and the steps that change it."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -85,6 +86,11 @@ class Record:
     def has_work(self) -> bool:
         """Whether the user has decided anything about the photo."""
         return self.label is not None or self.is_skipped or bool(self.left_out_of)
+
+
+def new_key() -> str:
+    """Return a key for a new record."""
+    return secrets.token_hex(6)
 
 
 class Save(NamedTuple):

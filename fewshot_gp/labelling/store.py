@@ -12,10 +12,10 @@ from fewshot_gp.labelling.folder import Photo
 from fewshot_gp.labelling.following import Followed, follow
 from fewshot_gp.labelling.journal import Journal
 from fewshot_gp.labelling.label_file import ChangedMeanwhile, LabelFile, spelling, spelt
-from fewshot_gp.labelling.merging import count_differences, merge, new_key, with_label
+from fewshot_gp.labelling.merging import count_differences, merge, with_label
 from fewshot_gp.labelling.notices import Notices
 from fewshot_gp.labelling.pictures import Pictures
-from fewshot_gp.labelling.state import Conflict, Fingerprint, Record, Rows, Step
+from fewshot_gp.labelling.state import Conflict, Fingerprint, Record, Rows, Step, new_key
 from fewshot_gp.labelling.undoing import undoing, undoing_grid_click
 from fewshot_gp.labelling.upgrading import page_file_of, step_from_page_file
 
@@ -72,10 +72,6 @@ class LabelStore:
     def records(self) -> dict[str, Record]:
         """All records by key, also those of photos that are missing or in another pile."""
         return self.journal.state.records
-
-    def records_by_path(self) -> dict[str, Record]:
-        """Return the records that are not set aside, by their path in the label file."""
-        return {record.path: record for record in self.records.values() if not record.is_set_aside}
 
     def is_own(self, path: str) -> bool:
         """Return whether a path in the label file lies in the pile's folder, whether or not a photo is there."""
@@ -213,7 +209,7 @@ class LabelStore:
             if content is not None:
                 is_first_reading = not any(step.save or step.kind == "label" for step in self.journal.steps)
                 merged = merge(self.journal, content)
-                if self._is_news(merged.step):
+                if self._must_be_stored(merged.step):
                     self._commit(merged.step)
                 if not is_first_reading:
                     notices.note_merge(merged, self.file.path.name, len(self.journal.steps))
@@ -258,15 +254,15 @@ class LabelStore:
         before = self.photos
         self.photos = photos
         try:
-            if step.records or self._missing_classes(self.records.values()):
+            if step.records or self._missing_classes(self.records.values(), self.classes):
                 self._commit(step)
         except OSError:
             self.photos = before
             raise
         return followed
 
-    def _is_news(self, step: Step) -> bool:
-        """Return whether a merged save has to be stored. One that is a revision of ours, unedited, need not be."""
+    def _must_be_stored(self, step: Step) -> bool:
+        """Return whether a merged save belongs in the journal. A file that is just as the page wrote it does not."""
         is_edited = step.save is not None and step.save.is_named and bool(step.save.differences)
         return is_edited or bool(step.records) or step.columns != self.journal.state.columns
 
@@ -280,9 +276,8 @@ class LabelStore:
         self._unstored_points = []
         return step.name
 
-    def _missing_classes(self, records: Iterable[Record | None], classes: Mapping[str, str] | None = None) -> list[str]:
+    def _missing_classes(self, records: Iterable[Record | None], classes: Mapping[str, str]) -> list[str]:
         """Return the labels of this pile's records that are no class yet."""
-        classes = self.classes if classes is None else classes
         unknown = [record for record in records if record and record.label and record.label not in classes]
         return [str(record.label) for record in unknown if self.is_own(record.path)]
 

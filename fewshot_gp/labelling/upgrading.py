@@ -4,8 +4,7 @@ from pathlib import Path
 
 from fewshot_gp._util.files import read_versioned
 from fewshot_gp.labelling.classes import with_added
-from fewshot_gp.labelling.merging import new_key
-from fewshot_gp.labelling.state import Record, Step
+from fewshot_gp.labelling.state import Record, Step, new_key
 
 _PAGE_FILE_VERSION = 1
 

@@ -1,6 +1,5 @@
 """The run folder: what it holds, whose it is, and when it may be written."""
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from fewshot_gp._util.files import discard, read_json, read_versioned, value_digest, write_json
+from fewshot_gp._util.files import discard, json_text, read_json, read_versioned, value_digest, write_json
 from fewshot_gp._util.locks import locked
 from fewshot_gp._util.version import __version__
 from fewshot_gp.encoders.presets import DEFAULT_ENCODERS
@@ -219,8 +218,7 @@ class RunFolder:
         contents.record_logs_and_checkpoints(self.work)
         results = {CURVES: {"format_version": FORMAT_VERSION} | curves, METRICS: metrics}
         for name, content in results.items():
-            text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
-            contents.output(self.work, name).write(text + "\n")
+            contents.output(self.work, name).write(json_text(content))
 
     def metrics(self) -> dict[str, float]:
         return read_json(contents.newest(self.path) / METRICS)
