@@ -7,8 +7,6 @@ import resource
 import tempfile
 import time
 import warnings
-from contextlib import nullcontext
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -48,20 +46,18 @@ class StepTimer(Callback):
         pixels = torch.randn(len(module.data.shape.labels), 3, 84, 84, device=DEVICE)
         self.layouts = [pixels, pixels.contiguous(memory_format=torch.channels_last)]
         self.gradient = torch.randn(len(pixels), module.predictor.width, device=DEVICE)
-        in_bfloat16 = module.bfloat16_on_cpu and DEVICE.type == "cpu"
-        self.half_precision = partial(torch.autocast, "cpu") if in_bfloat16 else nullcontext
         self.steps: list[float] = []
         self.bare: list[list[float]] = [[], []]
         self.start = clock()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if trainer.global_step % BLOCK:
             return
         self._lap(self.steps)
         for pixels, seconds in zip(self.layouts, self.bare, strict=True):
             for _ in range(BLOCK):
                 self.network.zero_grad()
-                with trainer.precision_plugin.forward_context(), self.half_precision():
+                with trainer.precision_plugin.forward_context(), module.backbone_precision():
                     features = self.network(pixels)
                 features.backward(self.gradient)
             self._lap(seconds)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -87,22 +88,22 @@ class Examples(NamedTuple):
         crops = None if self.crops is None else self.crops.select(rows)
         return Examples(self.features.select(rows), self.labels[rows], self.classes, synthetic, groups, views, crops)
 
-    def with_crops_as_rows(self, choice: Tensor | None = None) -> "Examples":
-        """Return the examples with single crops in place of their means. Without `crops` they stay as they are.
-
-        Args:
-            choice: Which crop to take of each image, [N], modulo their number K. By default all K, which gives N · K
-                rows.
-        """
+    def with_every_crop(self) -> "Examples":
+        """Return a row for each of the K crops of each image, so N · K rows. Without `crops`, nothing changes."""
         if self.crops is None:
             return self
-        count = self.crops.encoded[0].shape[1]
-        images = torch.arange(len(self.labels), device=self.labels.device)
-        if choice is None:
-            images, choice = torch.cartesian_prod(images, images.new_tensor(range(count))).unbind(1)
-        encoded = tuple(x[images, choice % count] for x in self.crops.encoded)
-        prior = None if self.crops.prior is None else self.crops.prior[images, choice % count]
-        return Examples(Features(encoded, prior), self.labels[images], self.classes)
+        encoded = tuple(x.flatten(0, 1) for x in self.crops.encoded)
+        prior = None if self.crops.prior is None else self.crops.prior.flatten(0, 1)
+        labels = self.labels.repeat_interleave(self.crops.encoded[0].shape[1])
+        return Examples(Features(encoded, prior), labels, self.classes)
+
+    def with_one_crop(self, random: np.random.Generator) -> "Examples":
+        """Return a row for one crop of each image, which `random` chooses. Without `crops`, nothing changes."""
+        if self.crops is None:
+            return self
+        images, count = self.crops.encoded[0].shape[:2]
+        rows = count * np.arange(images) + random.integers(count, size=images)
+        return self.with_every_crop().select(self.labels.new_tensor(rows))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Examples":
         """Return the examples on another device, with their features in another type.

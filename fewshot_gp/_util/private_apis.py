@@ -23,6 +23,11 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def cpu_has_matrix_units() -> bool:
+    """Return whether the CPU has Intel's Advanced Matrix Extensions (AMX)."""
+    return torch.cpu._is_amx_tile_supported()
+
+
 def has_communication_hook(ddp: Any) -> bool:
     """Return whether `ddp` has a hook for its gradients already. torch refuses a second one."""
     return bool(ddp._comm_hooks)

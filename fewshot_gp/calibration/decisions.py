@@ -322,7 +322,8 @@ class HeldOut(NamedTuple):
 
         It is the `k`-th lowest conformity of the `n` held-out rows. The usual `k = ⌊(1 − coverage)(n + 1)⌋` is right on
         average, but half of all fitted models then cover too little. Here `k` is the lowest decile of
-        `Binomial(n, 1 − coverage)`, and at least 1, so only one model in ten does. Pessimistic rows get the usual `k`.
+        `Binomial(n, 1 − coverage)`, and at least 1, so only one model in ten does. If `is_pessimistic` is set, the rows
+        have that margin already, and the usual `k` is kept.
 
         Args:
             coverage: The share of sets that should hold the true class.

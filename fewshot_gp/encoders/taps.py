@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.errors import FewShotError
+from fewshot_gp.gp.kernels import unit
 
 _EARLY_DEPTHS = (1 / 6, 1 / 3)
 _MIDDLE_DEPTHS = (1 / 2, 2 / 3, 5 / 6, 11 / 12)
@@ -76,7 +77,7 @@ def _resnet_layers(resnet: Any) -> Tap:
     def read(seen: list[tuple[Tensor, Tensor]]) -> Tensor:
         third, fourth = (output.float().flatten(2) for _, output in seen)
         parts = third.mean(2), third.std(2, correction=0), fourth.mean(2)
-        return torch.cat([normalize(part.clamp_min(0).sqrt(), dim=1) for part in parts], 1)
+        return torch.cat([unit(part.clamp_min(0).sqrt()) for part in parts], 1)
 
     return Tap([resnet.layer3, resnet.layer4[0]], read)
 
@@ -113,7 +114,7 @@ def _statistics(network: nn.Module, depths: Sequence[float], patches: Callable[[
     if not blocks:
         raise FewShotError(
             "Middle layers are read from a vision transformer with one stack of blocks, which this network is not. "
-            "Of a ResNet, only layers: can be read."
+            "For a ResNet, write layers:NAME, since centre:NAME and early:NAME do not apply to it."
         )
 
     def read(seen: list[tuple[Tensor, Tensor]]) -> Tensor:

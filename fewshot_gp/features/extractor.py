@@ -70,21 +70,23 @@ class FeatureExtractor:
 
     def transform(self, images: ImageSet, crops: int = 0) -> FeatureSet:
         """Return the features of labelled `images`. With `crops`, each is the mean over so many random crops."""
-        if crops and len(images):
+        if crops:
             return self.transform_crops(images, crops, keep_each=False)
-        found = self.transform_each({"images": images})["images"]
-        return replace(found, origin=replace(self.origin, crops=crops))
+        return self.transform_each({"images": images})["images"]
 
     def transform_crops(self, images: ImageSet, crops: int, keep_each: bool) -> FeatureSet:
         """Return the features of labelled images, as means over random crops.
 
         Args:
-            images: At least one image.
+            images: The images.
             crops: The number of crops of each.
             keep_each: Whether the result also holds each crop's own features, as `Examples.crops`.
         """
-        digests = digest_files(images.images, self.options.workers)
-        each = encode_crops(self.encoders, images.images, digests, crops, self.options.seed)
+        if len(images):
+            digests = digest_files(images.images, self.options.workers)
+            each = encode_crops(self.encoders, images.images, digests, crops, self.options.seed)
+        else:
+            each = [x[:, None].expand(0, crops, -1) for x in self._no_rows()]
         origin = replace(self.origin, crops=crops)
         found = FeatureSet.of(images, [x.mean(1) for x in each], origin, images.records(self.options.root))
         return replace(found, examples=found.examples._replace(crops=Features(tuple(each)))) if keep_each else found
@@ -104,26 +106,28 @@ class FeatureExtractor:
         }
 
     def with_views(self, features: FeatureSet, images: Sequence[ImageRef]) -> FeatureSet:
-        """Return the `features` of training `images` with those of their views, if any encoder is shown views."""
+        """Return the `features` of training `images` with those of their views."""
         rows = features.examples
         return replace(features, examples=rows._replace(views=self.views(images, rows.features.encoded)))
 
     def views(self, images: Sequence[ImageRef], encoded: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
         """Encode a few altered copies of each training image.
 
-        An encoder that reads text is not shown them, and nor is a tap of one, since those are the largest networks.
+        Encoders that read text, and their taps, are the largest networks. They are shown the views only if there is no
+        other encoder.
 
         Args:
             images: N readable images.
             encoded: Each encoder's features of any images, which show its width D.
 
         Returns:
-            One tensor [N, V, D] for each encoder, where V is 0 if it was not shown the views. None if none was.
+            One tensor [N, V, D] for each encoder, where V is 0 if it was not shown the views. None without images.
         """
+        if not images:
+            return None
         skipped = text_encoders([encoder.name for encoder in self.encoders])
         shown = {number: encoder for number, encoder in enumerate(self.encoders) if number not in skipped}
-        if not shown or not images:
-            return None
+        shown = shown or dict(enumerate(self.encoders))
         found = encode_augmented(list(shown.values()), images, digest_files(images, self.options.workers))
         by_number = dict(zip(shown, found, strict=True))
         return tuple(by_number.get(n, x.new_zeros(len(images), 0, x.shape[1])) for n, x in enumerate(encoded))

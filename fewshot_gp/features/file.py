@@ -96,6 +96,7 @@ def _opened(path: Path) -> Iterator[dict[str, np.ndarray]]:
 def _read(arrays: dict[str, np.ndarray], chosen: list[str] | None) -> tuple[dict[str, Examples], list[str], list[str]]:
     present = sorted(key.removeprefix("train_features_") for key in arrays if key.startswith("train_features_"))
     # Several baselines use only the first encoder, which should be CLIP and not a part of another network.
+    # No other name may move, since a model that was fitted on a file expects its encoders in the same order.
     present.sort(key=lambda name: name.startswith(("centre:", "early:")))
     if unknown := [name for name in chosen or () if name not in present]:
         raise FewShotError(f"data.encoders asks for {listing(unknown)}, but the file has {listing(present)}.")

@@ -14,6 +14,7 @@ from fewshot_gp._util import ranks
 from fewshot_gp._util.batching import chunks, one_ahead
 from fewshot_gp._util.progress import progress
 from fewshot_gp._util.row_cache import SHARD_ROWS
+from fewshot_gp.encoders.shortcuts import AttentionByProducts
 from fewshot_gp.errors import brief
 from fewshot_gp.features.encoding import CachedEncoder
 from fewshot_gp.features.views import View, common_side, readers
@@ -131,7 +132,11 @@ class FeatureStream:
                 raise
             image.error = error.reason
             return image, {}
-        return image, {n: x.encoder.preprocess(picture) for n, x in enumerate(self.encoders) if n not in image.rows}
+        wanted = {n: x.encoder.preprocess for n, x in enumerate(self.encoders) if n not in image.rows}
+        # A network and its taps have the same function, which then runs only once. It may not be hashable.
+        distinct = {id(preprocess): preprocess for preprocess in wanted.values()}
+        pixels = {identity: preprocess(picture) for identity, preprocess in distinct.items()}
+        return image, {number: pixels[id(preprocess)] for number, preprocess in wanted.items()}
 
     def _run(self, number: int) -> None:
         images, pixels = zip(*self._waiting[number], strict=True)
@@ -221,7 +226,9 @@ def encode_augmented(
     """
     plain = _own_views(encoders, paths, digests)
     views = [view.augmented(augmentation) for view in plain for augmentation in AUGMENTATIONS]
-    return [x.unflatten(0, (len(paths), len(AUGMENTATIONS))) for x in _encode_views(encoders, views)]
+    with AttentionByProducts():
+        encoded = _encode_views(encoders, views)
+    return [x.unflatten(0, (len(paths), len(AUGMENTATIONS))) for x in encoded]
 
 
 def _own_views(encoders: Sequence[CachedEncoder], paths: Sequence[ImageRef], digests: Sequence[bytes]) -> list[View]:

@@ -300,12 +300,17 @@ class EpisodicMethod(Method, Generic[P]):
         cast(LossLog, self._losses).add(loss)
         return loss
 
+    def backbone_precision(self) -> AbstractContextManager[Any]:
+        """Return the context of the backbone's training passes, which is bfloat16 if `bfloat16_on_cpu` applies."""
+        in_bfloat16 = self.bfloat16_on_cpu and self.encoder is None and self.device.type == "cpu"
+        return torch.autocast("cpu", torch.bfloat16) if in_bfloat16 else nullcontext()
+
     def batch_loss(self, items: Tensor, plans: Tensor, labels: Tensor | None = None) -> Tensor:
         """Return the loss of a `TrainingBatch` or a `Minibatch`, given as its `items`, `plans` and any `labels`."""
-        # One episode a pass, so that batch norm sees the same images however episodes are grouped into steps.
+        # The images are augmented here, so that this is not done in the backbone's lower precision.
         inputs = list(map(self.data.stores.training_inputs, items, plans))
-        in_bfloat16 = self.bfloat16_on_cpu and self.encoder is None and self.device.type == "cpu"
-        with torch.autocast("cpu", torch.bfloat16) if in_bfloat16 else nullcontext():
+        with self.backbone_precision():
+            # One episode a pass, so that batch norm sees the same images however episodes are grouped into steps.
             features = torch.stack([self.predictor.embed(episode) for episode in inputs])
         with torch.autocast(features.device.type, enabled=False):
             return self.loss(*self.data.shape.split(features)) if labels is None else self.plain_loss(features, labels)

@@ -79,6 +79,11 @@ def test_only_training_images_have_views_and_only_outside_clip(dino, clip_name, 
     assert not encoded
 
 
+def test_clip_has_views_if_there_is_no_other_encoder(clip_name, encoded):
+    ImageClassifier([clip_name, f"layers:{clip_name}"]).fit(fakes.make_swatches("photos", 2))
+    assert (encoded.count(clip_name), encoded.count(f"layers:{clip_name}")) == (32, 32)
+
+
 @pytest.mark.parametrize("method", [["--model.recipe", "paper"], ["--method", "linear_probe"]])
 def test_other_methods_do_not_pay_for_views(method, dino, train, encoded):
     train("-c", "gp_folder.yaml", "--data.path", fakes.make_swatches("photos", 2), "--data.encoders", [dino], *method)

@@ -56,6 +56,33 @@ def photograph(path, size=(700, 520), turn=1):
     return Path(path)
 
 
+def test_encoders_with_one_preprocessing_run_it_once_for_each_image(networks):
+    pictures = []
+
+    def preprocess(picture):
+        pictures.append(picture)
+        return networks[0].preprocess(picture)
+
+    paths = [fakes.save(fakes.swatch("red", n), Path(f"{n}.png")) for n in range(3)]
+    encode([dataclasses.replace(network, preprocess=preprocess) for network in networks], paths)
+    assert len(pictures) == 3
+
+
+@dataclasses.dataclass
+class Unhashable:
+    inner: object
+
+    def __call__(self, picture):
+        return self.inner(picture)
+
+
+def test_a_preprocessing_need_not_be_hashable(networks):
+    paths = [fakes.save(fakes.swatch("red", 0), Path("0.png"))]
+    wrapped = dataclasses.replace(networks[1], preprocess=Unhashable(networks[1].preprocess))
+    (plain, found), _ = encode([networks[0], wrapped], paths)
+    assert_close(found, plain)
+
+
 @pytest.mark.parametrize("count", [1, 3, 16, 17])
 def test_an_image_is_decoded_once_for_all_encoders_and_padding_never(count, networks, decoded):
     paths = [fakes.save(fakes.swatch("red", n), Path(f"{n}.png")) for n in range(count)]

@@ -77,7 +77,7 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
     extra |= {"independent_images"} if config == "gp_folder.yaml" else set()
     accuracies = values.keys() & {"accuracy", "zero_shot_accuracy", "accuracy_answered"}
     extra |= {f"{name}_{end}" for name in accuracies for end in ("low", "high")}
-    shifted = {key for key in values if key.startswith("ood/")}
+    shifted = {key for key in values if key.startswith("ood/") and config == "gp_pacs.yaml"}
     assert values.keys() - {"accuracy_answered"} - shifted == calibration | others | extra
     assert sum(key.endswith("/accuracy") for key in shifted) == (3 if config == "gp_pacs.yaml" else 0)
     # Chance is 0.2 or 0.25. The demo's task is hard, and it gets only three steps here.

@@ -34,6 +34,11 @@ def test_bfloat16_is_what_the_system_reports():
     assert private_apis.cpu_has_bfloat16() is ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
 
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux's list of instructions")
+def test_matrix_units_are_what_the_system_reports():
+    assert private_apis.cpu_has_matrix_units() is ("amx_tile" in Path("/proc/cpuinfo").read_text())
+
+
 def test_the_first_training_batch_can_be_seen_during_setup():
     class Peeking(BoringModel):
         def setup(self, stage):

@@ -132,12 +132,14 @@ _PACS = AdaptationSet(
     "a picture of a {}.", None, (7, 1_670), read_pacs,
     archive=Source("PACS", google_drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd"), None, "zip", "kfold"),
 )  # fmt: skip
-_PACS_UNTESTED_PHOTOS = 1_002
+# Every domain is tested by a model that has these photographs for training and validation.
+_PACS_TRAINING_AND_VALIDATION_PHOTOS = 1_002
 
 
 def _pacs_domain(domain: str, images: int) -> AdaptationSet:
     read = partial(read_pacs, tested_domain=domain)
-    return replace(_PACS, title=f"PACS ({domain})", size=(7, _PACS_UNTESTED_PHOTOS + images), read=read)
+    size = (7, _PACS_TRAINING_AND_VALIDATION_PHOTOS + images)
+    return replace(_PACS, title=f"PACS ({domain})", size=size, read=read)
 
 
 # fmt: off

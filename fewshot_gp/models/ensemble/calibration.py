@@ -35,7 +35,7 @@ _CLASS_FOLDS = 4
 _MOST_CLASSES_LEFT_OUT_SINGLY = 12
 _USUAL_SPREAD = 0.03
 # With fewer images of a class, a fold's model is clearly weaker than the final one, for lack of a quarter of them.
-_SHOTS_THAT_A_FOLD_CAN_SPARE = 10
+_FEWEST_SHOTS_FOR_STRONG_FOLDS = 10
 
 Width = TypeVar("Width", Tensor, float)
 
@@ -237,7 +237,7 @@ def calibrate(evidence: Evidence) -> tuple[dict[str, float], HeldOut]:
     else:
         z, labels, weights = evidence.rows
         held_out = HeldOut.of(averaged(math.exp(mean) * z, spread), labels, evidence.variances, weights)
-        held_out = held_out._replace(is_pessimistic=1 / summary["few"] < _SHOTS_THAT_A_FOLD_CAN_SPARE)
+        held_out = held_out._replace(is_pessimistic=1 / summary["few"] < _FEWEST_SHOTS_FOR_STRONG_FOLDS)
     link = {"power": float(power_at(mean, evidence.width)), "width": evidence.width, "spread": spread}
     return link, held_out._replace(accuracy=(right, wrong))
 

@@ -10,7 +10,7 @@ from fewshot_gp.models.ensemble.tuner import EnsembleTuner
 from fewshot_gp.records import Examples
 
 # With fewer independent images than this, views that harm would too often look helpful by chance.
-_FEWEST_TO_TURN = 8
+_FEWEST_IMAGES_FOR_TURNED_VIEWS = 8
 # The upright view seldom does harm, so it goes only if that lowers the cross-entropy by this share.
 _GAIN_TO_DO_WITHOUT_VIEWS = 0.05
 # The share by which the cross-entropy may rise without the costly encoders.
@@ -18,8 +18,8 @@ _TOLERATED_RISE = 0.15
 # A zero-shot classifier with more skill than this is always kept, which spares large benchmarks the comparison.
 _CLEAR_SKILL = 0.5
 # With fewer images of each class, or fewer in all, the comparison misses encoders that are worth ten points.
-_FEWEST_SHOTS = 2.5
-_FEWEST_TO_PRUNE = 12
+_FEWEST_SHOTS_TO_DROP_ENCODERS = 2.5
+_FEWEST_IMAGES_TO_DROP_ENCODERS = 12
 
 
 def choose_selection(train: Examples, middle_layers: Sequence[int] = (), optional: Sequence[int] = ()) -> Selection:
@@ -57,12 +57,13 @@ def choose_selection(train: Examples, middle_layers: Sequence[int] = (), optiona
 def _best_views(train: Examples, upright: tuple[int, ...], loss: Callable[[tuple[int, ...]], float]) -> tuple[int, ...]:
     """Return the positions of all views, of the `upright` ones or of none, given the `loss` of each choice."""
     best = upright
-    if train.independent_counts().sum() >= _FEWEST_TO_TURN:
+    if train.independent_counts().sum() >= _FEWEST_IMAGES_FOR_TURNED_VIEWS:
         best = min(upright, tuple(range(len(AUGMENTATIONS))), key=loss)
     return () if loss(()) < (1 - _GAIN_TO_DO_WITHOUT_VIEWS) * loss(best) else best
 
 
 def _may_prune(train: Examples) -> bool:
     summary = summarise(train)
-    has_enough_images = 1 / summary["few"] >= _FEWEST_SHOTS and train.independent_counts().sum() >= _FEWEST_TO_PRUNE
-    return bool(has_enough_images) and summary["skill"] <= _CLEAR_SKILL
+    has_enough_shots = 1 / summary["few"] >= _FEWEST_SHOTS_TO_DROP_ENCODERS
+    has_enough_images = int(train.independent_counts().sum()) >= _FEWEST_IMAGES_TO_DROP_ENCODERS
+    return has_enough_shots and has_enough_images and summary["skill"] <= _CLEAR_SKILL

@@ -35,7 +35,7 @@ _WEIGHT_SPREAD = 0.3
 _MOST_CLASSES = 200
 # Middle layers start with at most half of the weight. They see colour and texture, which may be mere noise, as on parts
 # that differ only in shape.
-_MOST_MIDDLE_LAYERS = 1.0
+_LARGEST_MIDDLE_LAYER_WEIGHT_RATIO = 1.0
 
 
 def term(key: str, summary: Mapping[str, float]) -> float:
@@ -151,7 +151,7 @@ def untuned(logarithms: Tensor) -> tuple[Shaping, Tensor]:
         of the other encoders.
     """
     *shaping, ratio = logarithms.exp()
-    return Shaping(*shaping), ratio.clamp_max(_MOST_MIDDLE_LAYERS)
+    return Shaping(*shaping), ratio.clamp_max(_LARGEST_MIDDLE_LAYER_WEIGHT_RATIO)
 
 
 def untuned_prior(summary: Mapping[str, float], like: Tensor) -> tuple[Shaping, Tensor]:

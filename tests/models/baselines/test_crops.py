@@ -1,5 +1,6 @@
 """The baselines use single random crops where their papers do."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -20,12 +21,15 @@ def cropped(images=4, crops=5):
 
 def test_a_crop_keeps_its_label_and_its_scores():
     train = cropped()
-    rows = train.with_crops_as_rows()
+    rows = train.with_every_crop()
     assert_close(rows.features.encoded[0], train.crops.encoded[0].flatten(0, 1))
     assert_close(rows.features.prior, train.crops.prior.flatten(0, 1))
     assert_close(rows.labels, train.labels.repeat_interleave(5))
-    chosen = train.with_crops_as_rows(torch.tensor([0, 6, 2, 14]))
-    assert_close(chosen.features, rows.features.select(torch.tensor([0, 6, 12, 19])))
+    chosen = train.with_one_crop(np.random.default_rng(0))
+    numbers = np.random.default_rng(0).integers(5, size=4)
+    assert_close(chosen.features.encoded[0], train.crops.encoded[0][range(4), numbers])
+    assert_close(chosen.features.prior, train.crops.prior[range(4), numbers])
+    assert_close(chosen.labels, train.labels)
 
 
 def test_crops_follow_their_rows():
@@ -53,13 +57,13 @@ def test_each_epoch_sees_one_crop_of_each_image_and_in_time_all(monkeypatch):
 
 @pytest.mark.parametrize("method", ["gda_zero_shot", "ape_t"])
 def test_a_run_hands_the_crops_to_its_baseline(method, train, clip_name, monkeypatch):
-    shapes, as_rows = set(), Examples.with_crops_as_rows
+    shapes, as_rows = set(), Examples.with_every_crop
 
-    def watched(self, *choice):
+    def watched(self):
         shapes.add(tuple(self.crops.prior.shape))
-        return as_rows(self, *choice)
+        return as_rows(self)
 
-    monkeypatch.setattr(Examples, "with_crops_as_rows", watched)
+    monkeypatch.setattr(Examples, "with_every_crop", watched)
     keys = ["--method", method, "--data.shots", 1, "--data.train_crops", 3, "--output_dir", "run"]
     train(*ensemble(clip_name), *keys, *(["--model.epochs", 2] if method == "ape_t" else []))
     assert shapes == {(4, 3, 4)}

@@ -27,7 +27,7 @@ def fit_gda(train: Examples, ridge: float) -> LinearPredictor:
         The classifier. The scale of its scores varies greatly with N, so its temperature starts at a tenth of the class
         means' average squared Mahalanobis distance from their centre.
     """
-    train = train.with_crops_as_rows()
+    train = train.with_every_crop()
     rows = joined(train.features)
     means = class_means(rows, train.labels, train.classes)
     residuals = rows - means[train.labels]

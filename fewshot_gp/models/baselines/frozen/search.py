@@ -164,8 +164,7 @@ class Search(Tuner):
     def _train_epoch(self, fit: _Fit) -> float:
         """Train one model for one epoch, and return its mean loss."""
         # The papers draw a new crop of every image in every epoch. One of its cached crops stands in for that.
-        choice = generator(self.seed, "crops", self.epoch).integers(2**31, size=len(fit.train.labels))
-        train = fit.train.with_crops_as_rows(fit.train.labels.new_tensor(choice))
+        train = fit.train.with_one_crop(generator(self.seed, "crops", self.epoch))
         optimizer = cast(Optimizer, fit.optimizer)
         order = train.labels.new_tensor(generator(self.seed, "batches", self.epoch).permutation(len(train.labels)))
         batches = order.split(self.baseline.rows_a_step)
