@@ -90,6 +90,7 @@ CALIBRATION_AT_ONE_SHOT: Terms = {
         "variance",
         "layers",
         "variance*layers",
+        "variance*classes",
         "views",
         "wobble",
         "middle_wobble",
@@ -99,6 +100,7 @@ CALIBRATION_AT_ONE_SHOT: Terms = {
 }
 SHOTS = (1, 1, 1, 1, 2, 2, 2, 3, 4, 8, 16)
 TESTED = 200
+MANY_CLASSES = 30
 CAUTION = 0.025  # Each set's confidence aims this far below its accuracy, since too much is the worse fault.
 CLUTTERED = "cluttered"
 SCALES = torch.linspace(0, 6.5, 27).exp().double()
@@ -148,6 +150,14 @@ def draw_many(
         yield is_cluttered, *(cluttered(train, test, random) if is_cluttered else (train, test))
 
 
+def draw_large(pool: Pool, shots: Sequence[int], random: np.random.Generator) -> Iterator[tuple[Examples, Examples]]:
+    """Yield a task of up to 100 classes for each entry of `shots` at which the set has many classes."""
+    for count in shots:
+        ways = min(100, int((pool.rows.counts() >= count + 4).sum()))
+        if ways > MANY_CLASSES:
+            yield draw(with_some_features(pool.rows, random), None, [count] * ways, random, 300)
+
+
 class Untuned(NamedTuple):
     """One task, with all that the first stage needs to score hyperparameters on it."""
 
@@ -159,14 +169,10 @@ class Untuned(NamedTuple):
 
 
 def untuned_tasks(pool: Pool, count: int) -> list[Untuned]:
-    """Draw the first stage's tasks from one set. A set of many classes also gives some tasks of all of them."""
+    """Draw the first stage's tasks from one set."""
     random = np.random.default_rng([0, *pool.name.encode()])
     drawn = [(train, test) for _, train, test in draw_many(pool, count, random)]
-    if pool.rows.classes > 30:
-        for shots in [1, 1, 2, 4] * (count // 16):
-            rows = pool.rows if random.random() < 0.5 else Selection((0,)).examples(pool.rows)
-            ways = min(100, int((rows.counts() >= shots + 4).sum()))
-            drawn.append(draw(rows, None, [shots] * ways, random, 300))
+    drawn += draw_large(pool, [1, 1, 2, 4] * (count // 16), random)
     for _ in range(count // 5):  # A class of one image beside a large class is the one that is easily swallowed.
         counts = [1] * int(random.choice([1, 1, 2, 3])) + [min(24, int(pool.rows.counts().median()) - 4)]
         drawn.append(draw(with_some_features(pool.rows, random), None, counts, random, TESTED))
@@ -283,6 +289,7 @@ def fitted_tasks(pool: Pool, count: int) -> list[Fitted]:
     """
     random = np.random.default_rng([1, *pool.name.encode()])
     tasks = [*draw_many(pool, count, random), *draw_many(pool, count, random, [1])]
+    tasks += [(False, train, test) for train, test in draw_large(pool, [1] * (count // 4), random)]
     return [
         fit(CLUTTERED if is_cluttered and train.counts().min() > 2 else pool.name, pool, train, test)
         for is_cluttered, train, test in tasks
@@ -350,11 +357,17 @@ def log_beta(first: Tensor, second: Tensor) -> Tensor:
     return first.lgamma() + second.lgamma() - (first + second).lgamma()
 
 
+def repository_of(name: str) -> str:
+    """Return where a set's images come from, since two sets from one place must be left out together."""
+    return SOURCES[name].repository if name in SOURCES else name
+
+
 def gaps_when_left_out(tasks: Sequence[Fitted], terms: Terms) -> dict[str, float]:
     """Return each set's mean confidence minus accuracy, under the coefficients that the other sets give."""
     gaps = {}
     for source in dict.fromkeys(task.source for task in tasks if task.source != CLUTTERED):
-        found = Calibration([task for task in tasks if task.source != source], terms).solve()
+        others = [task for task in tasks if repository_of(task.source) != repository_of(source)]
+        found = Calibration(others, terms).solve()
         gaps[source] = float(Calibration([task for task in tasks if task.source == source], terms).gaps(found).mean())
     return gaps
 
