@@ -49,7 +49,7 @@ def replacing(owner: Any, name: str, value: Any) -> Removal:
 PARTS: dict[str, Removal] = {
     "all views": replacing(choosing, "choose_selection", lambda train, _: Selection.of_all_encoders(train)),
     "whitening by the views' scatter": replacing(whitening, "_VIEW_SCATTER", 0.0),
-    "the turned views": replacing(choosing, "_FEWEST_TO_TURN", float("inf")),
+    "the turned views": replacing(choosing, "_FEWEST_IMAGES_FOR_TURNED_VIEWS", float("inf")),
     "scaling each feature": replacing(whitening, "_VARIANCE_FLOOR", 1e3),
     "whitening by the rows themselves at one shot": replacing(whitening, "_ONE_SHOT_RIDGE", 1e4),
     "the encoders' starting weights": replacing(

@@ -10,11 +10,15 @@ from fewshot_gp._util.version import __version__
 from fewshot_gp.errors import FewShotError
 
 if TYPE_CHECKING:
+    from fewshot_gp.api.anomaly_detector import AnomalyDetector
     from fewshot_gp.api.answers import Answer
     from fewshot_gp.api.classifier import ImageClassifier
     from fewshot_gp.api.estimator import GPEnsembleClassifier
     from fewshot_gp.api.explaining.explanation import Explanation
+    from fewshot_gp.api.inspection.answers import Inspection
+    from fewshot_gp.api.inspection.pages import DefectMap
     from fewshot_gp.api.pile import Pile
+    from fewshot_gp.api.shares import Shares
     from fewshot_gp.encoders.settings import ReadingOptions
     from fewshot_gp.evaluation import (
         Accuracy,
@@ -25,31 +29,46 @@ if TYPE_CHECKING:
         NegativeLogLikelihood,
         ThresholdedAdaptiveCalibrationError,
     )
-    from fewshot_gp.methods import CDKT, Episode, EpisodicDataModule, FeatureDataModule, GPEnsemble, method_class
+    from fewshot_gp.methods import (
+        CDKT,
+        AnomalyDataModule,
+        Episode,
+        EpisodicDataModule,
+        FeatureDataModule,
+        GPAnomaly,
+        GPEnsemble,
+        method_class,
+    )
     from fewshot_gp.records import Prediction
     from fewshot_gp.saved import SavedModel
 
 __all__ = [
     "CDKT",
     "Accuracy",
+    "AnomalyDataModule",
+    "AnomalyDetector",
     "Answer",
     "BrierScore",
     "CalibrationCallback",
+    "DefectMap",
     "Episode",
     "EpisodicDataModule",
     "ExpectedCalibrationError",
     "Explanation",
     "FeatureDataModule",
     "FewShotError",
+    "GPAnomaly",
     "GPEnsemble",
     "GPEnsembleClassifier",
     "ImageClassifier",
+    "Inspection",
     "MaximumCalibrationError",
     "NegativeLogLikelihood",
     "Pile",
     "Prediction",
     "ReadingOptions",
     "SavedModel",
+    "Shares",
     "ThresholdedAdaptiveCalibrationError",
     "__version__",
     "method_class",
@@ -60,7 +79,11 @@ _NAMES_BY_MODULE = {
     "api.classifier": ["ImageClassifier"],
     "api.estimator": ["GPEnsembleClassifier"],
     "api.explaining.explanation": ["Explanation"],
+    "api.inspection.answers": ["Inspection"],
+    "api.anomaly_detector": ["AnomalyDetector"],
+    "api.inspection.pages": ["DefectMap"],
     "api.pile": ["Pile"],
+    "api.shares": ["Shares"],
     "encoders.settings": ["ReadingOptions"],
     "evaluation": [
         "Accuracy",
@@ -71,7 +94,16 @@ _NAMES_BY_MODULE = {
         "NegativeLogLikelihood",
         "ThresholdedAdaptiveCalibrationError",
     ],
-    "methods": ["CDKT", "Episode", "EpisodicDataModule", "FeatureDataModule", "GPEnsemble", "method_class"],
+    "methods": [
+        "CDKT",
+        "AnomalyDataModule",
+        "GPAnomaly",
+        "Episode",
+        "EpisodicDataModule",
+        "FeatureDataModule",
+        "GPEnsemble",
+        "method_class",
+    ],
     "records": ["Prediction"],
     "saved": ["SavedModel"],
 }

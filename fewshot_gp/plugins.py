@@ -96,8 +96,9 @@ def register_method(method: M) -> M:
             "Put @dataclass on the keys class alone."
         )
     if issubclass(method, EpisodicBaseline | FrozenBaseline):
-        # These two methods are not baselines, and their classes would import Lightning. Only their names matter here.
-        table = {"gp_ensemble": None, "cdkt": None} | {baseline.name: baseline for baseline in BASELINES}
+        # These methods are not such baselines, and their classes would import Lightning. Only their names matter here.
+        taken = dict.fromkeys(("gp_ensemble", "cdkt", "gp_anomaly", "patchcore", "anomaly_dino"))
+        table = taken | {baseline.name: baseline for baseline in BASELINES}
         _add("method", name, method, table)
         BASELINES[:] = [baseline for baseline in table.values() if baseline is not None]
         return method

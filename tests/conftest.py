@@ -108,6 +108,19 @@ def clip_name(tiny_clip):
         yield f"open_clip:local-dir:{tiny_clip}"
 
 
+@pytest.fixture(scope="session")
+def dino(tmp_path_factory):
+    """The name of a tiny DINOv2 with random weights."""
+    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("dino")
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=48, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.1)
+    Dinov2Model(config).save_pretrained(folder)
+    BitImageProcessor(size={"shortest_edge": 28}, crop_size=28).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
 @pytest.fixture
 def train(data_root, capsys):
     """Runs the command in this process, and returns what it printed. Drawing a report is slow, and so is off."""
@@ -171,6 +184,10 @@ def example_files(tiny_clip, data_root, monkeypatch):
     Path("data").symlink_to(data_root)
     fakes.make_swatches("photos")
     fakes.make_swatches("new_photos", 3, 20)
+    fakes.make_parts("good_parts", 8)
+    fakes.make_parts("new_parts/good", 2, 50)
+    fakes.make_parts("new_parts/stained", 2, 60, stain=(0.3, 0.7))
+    fakes.make_mvtec("mvtec/bottle")
     for number in range(3):
         fakes.save(fakes.picture(0, number), Path(f"more/herons/{number}.png"))
 

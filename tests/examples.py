@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from fewshot_gp import Answer, Explanation, GPEnsembleClassifier, plugins
 from fewshot_gp._util import discovery
+from fewshot_gp.api.inspection.answers import Inspection
 from fewshot_gp.methods import METHODS
 from fewshot_gp.models.predictor import PREDICTORS
 from tests.commands import metrics
@@ -51,6 +52,8 @@ def check_example(code):
     for value in names.values():
         if isinstance(value, list) and value and isinstance(value[0], Answer):
             checks.append(partial(_check_answers, value))
+        elif isinstance(value, list) and value and isinstance(value[0], Inspection):
+            checks.append(partial(_check_inspections, value))
         elif isinstance(value, Explanation):
             checks.append(partial(_check_explanation, value))
         elif isinstance(value, GPEnsembleClassifier):
@@ -60,6 +63,11 @@ def check_example(code):
     assert checks, "The example leaves no run, list of answers, explanation, estimator or metric to check."
     for check in checks:
         check()
+
+
+def _check_inspections(answers):
+    good, stained = ([x.score for x in answers if kind in Path(x.path).parent.name] for kind in ("good", "stained"))
+    assert max(good) < min(stained)
 
 
 def _check_runs(count):

@@ -40,6 +40,37 @@ def make_swatches(folder, count=5, first=0, colours=COLOURS):
     return Path(folder)
 
 
+def part(number, stain=None, size=(96, 96), colour=(230, 20, 20)):
+    """A grey plate with a dark bar and a grain of its own. A stain's centre is given as shares of the sides."""
+    random = np.random.default_rng(number)
+    width, height = size
+    pixels = random.normal(150, 3) + random.normal(0, 6, (height, width, 3))
+    pixels[:, : width // 8] -= 80
+    if stain is not None:
+        pixels[stain_mask(stain, size)] = colour
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def stain_mask(stain, size=(96, 96)):
+    rows, columns = np.indices(size[::-1])
+    return np.hypot(columns - stain[0] * size[0], rows - stain[1] * size[1]) < min(size) / 8
+
+
+def make_parts(folder, count, first=0, **options):
+    for number in range(first, first + count):
+        save(part(number, **options), Path(folder, f"{number}.png"))
+    return Path(folder)
+
+
+def make_mvtec(folder, good=6):
+    make_parts(Path(folder, "train/good"), good)
+    make_parts(Path(folder, "test/good"), 4, 100)
+    for number, stain in enumerate([(0.4, 0.4), (0.6, 0.9), (0.9, 0.1)], 200):
+        make_parts(Path(folder, "test/stain"), 1, number, stain=stain)
+        save(Image.fromarray(stain_mask(stain)), Path(folder, f"ground_truth/stain/{number}_mask.png"))
+    return Path(folder)
+
+
 def make_cub(root, classes=20, images=18):
     for label in range(classes):
         for number in range(images):

@@ -1,15 +1,21 @@
-"""What a model says of one image."""
+"""What a classifier says of one image, and the columns in which that is written."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from fewshot_gp._util import workbooks
 from fewshot_gp.api.heads import Head, Judgement
+from fewshot_gp.api.writing import Columns
 from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.data.own.restoring import class_headings
 from fewshot_gp.models.pile.rare import NO_CLASS
+
+_FIRST_COLUMNS = ("path", "label", "confidence", "uncertainty", "abstain", "variance", "set")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,45 @@ class Answer:
     examples: list[str] = field(default_factory=list)
     calibrated: bool | None = None
     error: str | None = None
+
+
+class AnswerColumns(Columns[Answer]):
+    """The columns of a classifier's answers.
+
+    Args:
+        top: How many of the likeliest classes to give.
+        examples: How many labelled example images to give.
+        classes: The model's class names. The header records those that a spreadsheet could rewrite.
+    """
+
+    brief_header = ("path", "label", "confidence", "uncertainty", "abstain", "set")
+    brief_alignment = "<<>><<"
+
+    def __init__(self, top: int, examples: int, classes: Sequence[str] = ()) -> None:
+        rivals = [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "confidence")]
+        shown = [f"example_{rank}" for rank in range(1, examples + 1)]
+        last = ["calibrated", "error", "checked", "guess", "full_path", *class_headings(classes)]
+        self.header = [*_FIRST_COLUMNS, *rivals, *shown, *last]
+
+    @override
+    def record(self, answer: Answer) -> dict[str, Any]:
+        return asdict(answer)
+
+    @override
+    def row(self, answer: Answer) -> dict[str, workbooks.Value]:
+        row = {name: getattr(answer, name) for name in (*_FIRST_COLUMNS, "calibrated", "error")}
+        for rank, (label, confidence) in enumerate(list(answer.top.items())[1:], 2):
+            row |= {f"label_{rank}": label, f"confidence_{rank}": confidence}
+        for rank, example in enumerate(answer.examples, 1):
+            row[f"example_{rank}"] = example
+        return row | {"set": " | ".join(answer.set), "guess": answer.label}
+
+    @override
+    def brief(self, answer: Answer) -> list[str]:
+        if answer.error is not None:
+            return [str(answer.path), "", "", "", "yes", f"unreadable: {answer.error}"]
+        figures = [f"{answer.confidence:.1%}", f"{answer.uncertainty:.2f}", "yes" if answer.abstain else ""]
+        return [str(answer.path), str(answer.label), *figures, " | ".join(answer.set)]
 
 
 class Together(NamedTuple):

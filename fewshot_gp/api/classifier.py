@@ -7,21 +7,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from fewshot_gp._util.files import Place, default_cache_dir
+from fewshot_gp._util.files import Place
 from fewshot_gp._util.text import composed
 from fewshot_gp.api.answers import Answer
+from fewshot_gp.api.counting import count_classes, read_sample, require_labels_used
 from fewshot_gp.api.explaining.explanation import Explanation, explain_image
 from fewshot_gp.api.explaining.pages import Answers, of_classifier
 from fewshot_gp.api.image_model import ImageModel
 from fewshot_gp.api.learning import learn_ensemble
-from fewshot_gp.api.options import ImageOptions, find_device
+from fewshot_gp.api.options import ImageOptions
+from fewshot_gp.api.shares import Shares
 from fewshot_gp.api.support import with_support
 from fewshot_gp.data.folders import ImageInput
-from fewshot_gp.data.options import DataOptions
 from fewshot_gp.data.own.given import by_label
 from fewshot_gp.encoders.presets import DEFAULT_ENCODERS, PHOTO
-from fewshot_gp.encoders.registry import with_presets
-from fewshot_gp.encoders.settings import ReadingOptions
 from fewshot_gp.errors import FewShotError
 
 if TYPE_CHECKING:
@@ -64,14 +63,15 @@ class ImageClassifier:
         skip_unreadable: bool = False,
         **reading: Any,
     ) -> None:
-        data = DataOptions(
-            cache_dir=Path(cache_dir).expanduser() if cache_dir else default_cache_dir(),
+        self.options = ImageOptions.of(
+            encoders,
+            templates=templates,
+            device=device,
+            batch_size=batch_size,
+            cache_dir=cache_dir,
             skip_unreadable=skip_unreadable,
-            skip_advice="skip_unreadable=True, or --skip_unreadable for the predict command",
-            reading=ReadingOptions(**reading),
+            **reading,
         )
-        names = with_presets([encoders] if isinstance(encoders, str) else list(encoders))
-        self.options = ImageOptions(names, templates, find_device(device), batch_size, data)
         self._model: ImageModel | None = None
 
     @classmethod
@@ -188,6 +188,7 @@ class ImageClassifier:
         max_error: float | None = None,
         together: bool = False,
         suggested_first: bool = False,
+        shares: Any = None,
     ) -> Iterator[Answer]:
         """Classify any number of images, and yield their answers one at a time.
 
@@ -201,11 +202,13 @@ class ImageClassifier:
             max_error: If given, abstain until at most this share of the answers is wrong.
             together: Whether to judge the images as one pile, in which each helps with the others.
             suggested_first: Whether to put first the images that are most worth a label.
+            shares: The classes' shares among such images, if you know them, as in `{"healthy": 0.8}`. The
+                probabilities, the sets and abstention then allow for them. By default all classes count alike.
 
         Returns:
             The answers. Memory stays flat, unless `together` or `suggested_first` needs all images' features at once.
         """
-        return self.model.stream(
+        return self.model.with_shares(shares).stream(
             images,
             top=top,
             examples=examples,
@@ -216,6 +219,25 @@ class ImageClassifier:
             together=together,
             suggested_first=suggested_first,
         )
+
+    def estimate_shares(
+        self, images: ImageInput | Iterable[ImageInput], labels: Any = None, *, cache: bool = True
+    ) -> Shares:
+        """Estimate each class's share of some images, with intervals that include the model's own error.
+
+        Args:
+            images: A folder, or a list of images and folders.
+            labels: The labels of a random sample of those images: a label file, or a mapping from their paths or
+                positions to labels. They narrow the intervals, and make them hold even where the model is poor.
+            cache: Whether the files' features are looked for in the cache, and kept there.
+
+        Returns:
+            The shares and their 90% intervals, in the order of `classes`.
+        """
+        sample = read_sample(labels, self.model.head.classes)
+        found = count_classes(self.model, images, sample, cache).shares
+        require_labels_used(sample, found.labelled)
+        return found
 
     def explain(self, image: ImageInput | Answer, label: str | None = None, *, heat_map: bool = True) -> Explanation:
         """Show which labelled images, and which parts of an image, speak for its label.

@@ -16,8 +16,10 @@ from torch import Tensor
 from fewshot_gp._util.seeding import balanced_subset
 from fewshot_gp._util.text import lookalikes
 from fewshot_gp.api.fitting import ENSEMBLE, Fit
-from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.api.shares import Shares, as_shares
+from fewshot_gp.calibration.decisions import HeldOut, Policy, with_shares
 from fewshot_gp.calibration.groups import numbered
+from fewshot_gp.calibration.shares import Reliability
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.ensemble.named import NamedClassesPredictor, with_unscored_classes
 from fewshot_gp.models.ensemble.paper import Kernel, Lengths, Mean, Objective, PaperPredictor
@@ -166,31 +168,54 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         predictor = fit.predictor(train.select(torch.arange(len(labels))), held_out)
         return self._fitted_as(SavedModel(ENSEMBLE, predictor, classes.tolist(), columns=columns), classes)
 
-    def predict(self, X: Any, prior: Any = None) -> np.ndarray:
+    def predict(self, X: Any, prior: Any = None, shares: Any = None) -> np.ndarray:
         """Predict the label of each row.
 
         Args:
             X: The features, [M, D], or a list with one such array for each encoder.
             prior: Zero-shot scores, [M, C], if the model was fitted with them.
+            shares: The classes' shares among such rows, if you know them, as an array [C] or by class.
 
         Returns:
             Labels from `classes_`, [M].
         """
+        if shares is not None:
+            return self.classes_[self.predict_proba(X, prior, shares).argmax(1)]
         features = self._features(X, prior)
         return self.classes_[self._predictor.labels(features).cpu().numpy()]
 
-    def predict_proba(self, X: Any, prior: Any = None) -> np.ndarray:
+    def predict_proba(self, X: Any, prior: Any = None, shares: Any = None) -> np.ndarray:
         """Predict calibrated class probabilities.
 
         Args:
             X: The features, [M, D], or a list with one such array for each encoder.
             prior: Zero-shot scores, [M, C], if the model was fitted with them.
+            shares: The classes' shares among such rows, if you know them, as an array [C] or by class.
 
         Returns:
             The probabilities, [M, C], with columns in the order of `classes_`.
         """
         features = self._features(X, prior)
-        return self._predictor.probabilities(features).cpu().numpy()
+        probabilities, _ = self._allowing_for(shares, self._predictor.probabilities(features))
+        return probabilities.cpu().numpy()
+
+    def estimate_shares(self, X: Any, prior: Any = None, labels: Any = None) -> Shares:
+        """Estimate each class's share of some rows, with intervals that include the model's own error.
+
+        Args:
+            X: The features, [M, D], or a list with one such array for each encoder.
+            prior: Zero-shot scores, [M, C], if the model was fitted with them.
+            labels: The labels of a random sample of the rows, as a mapping from row numbers to labels. They narrow the
+                intervals, and make them hold even where the model is poor.
+
+        Returns:
+            The shares and their 90% intervals, in the order of `classes_`.
+        """
+        if labels is not None and not hasattr(labels, "items"):
+            raise FewShotError('labels must map row numbers to labels, as in {17: "rust", 203: "healthy"}.')
+        probabilities = self.predict_proba(X, prior)
+        reliability = Reliability.of(self._predictor.held_out.accuracy, self.n_independent_)
+        return Shares.of(self.classes_.tolist(), probabilities, reliability, {} if labels is None else dict(labels))
 
     def predict_mean(self, X: Any, prior: Any = None) -> np.ndarray:
         """Compute the GP's posterior mean, which is each class's score before calibration.
@@ -235,25 +260,26 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
             )
         return reference.rank(self._gp.variance(features)).cpu().numpy()
 
-    def predict_set(self, X: Any, prior: Any = None, coverage: float | None = None) -> np.ndarray:
+    def predict_set(self, X: Any, prior: Any = None, coverage: float | None = None, shares: Any = None) -> np.ndarray:
         """Predict a conformal set for each row: a set of classes that is likely to hold the true one.
 
         Args:
             X: The features, [M, D], or a list with one such array for each encoder.
             prior: Zero-shot scores, [M, C], if the model was fitted with them.
             coverage: The share of the sets that should hold the true class. By default 0.9, or a loaded model's own.
+            shares: The classes' shares among such rows, if you know them, as an array [C] or by class.
 
         Returns:
             A mask [M, C] of the classes in each set. No set is empty.
         """
         features = self._features(X, prior)
-        held_out = self._predictor.held_out
+        probabilities, held_out = self._allowing_for(shares, self._predictor.probabilities(features))
         policy = self.model_.policy if coverage is None else Policy(coverage=coverage)
         held_out.warn_unless_it_supports(policy.coverage)
-        return held_out.sets(self._predictor.probabilities(features), policy.coverage).cpu().numpy()
+        return held_out.sets(probabilities, policy.coverage).cpu().numpy()
 
     def predict_abstain(
-        self, X: Any, prior: Any = None, rate: float | None = None, max_error: float | None = None
+        self, X: Any, prior: Any = None, rate: float | None = None, max_error: float | None = None, shares: Any = None
     ) -> np.ndarray:
         """Mark the rows that a person should look at, because the model's answer is not reliable.
 
@@ -267,18 +293,17 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
                 With 0 and no `max_error`, the model never abstains.
             max_error: If given, the threshold on confidence is instead set so that at most this share of the answers
                 is wrong, however common each class is.
+            shares: The classes' shares among such rows, if you know them, as an array [C] or by class.
 
         Returns:
             A mask [M] that is True where the model abstains.
         """
         features = self._features(X, prior)
-        held_out = self._predictor.held_out
         policy = self.model_.policy.asked(None, rate, max_error)
         prediction = self._predictor.predict(features)
+        probabilities, held_out = self._allowing_for(shares, prediction.probabilities)
         held_out.warn_unless_it_can_keep(policy.max_error)
-        mask = held_out.abstains(
-            prediction.probabilities, prediction.uncertainty, policy.abstain_rate, policy.max_error
-        )
+        mask = held_out.abstains(probabilities, prediction.uncertainty, policy.abstain_rate, policy.max_error)
         return mask.cpu().numpy()
 
     def predict_covariance(self, X: Any) -> np.ndarray:
@@ -370,6 +395,13 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
                 "Label at least one image of each class."
             )
         return predictor
+
+    def _allowing_for(self, shares: Any, probabilities: Tensor) -> tuple[Tensor, HeldOut]:
+        """Return the `probabilities`, and the results that set the thresholds, for any known class `shares`."""
+        if shares is None:
+            return probabilities, self._predictor.held_out
+        known = as_shares(shares, self.classes_.tolist())
+        return with_shares(probabilities, known), self._predictor.held_out.with_shares(known)
 
     def _fitted_as(self, model: SavedModel, classes: np.ndarray) -> Self:
         self.model_ = model

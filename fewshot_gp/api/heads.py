@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -11,8 +12,10 @@ from torch import Tensor
 from typing_extensions import override
 
 from fewshot_gp.api.recalibration import Recalibration, calibrate_on_episodes, calibrate_on_stored_features
-from fewshot_gp.calibration.decisions import HeldOut
+from fewshot_gp.calibration.decisions import HeldOut, with_shares
 from fewshot_gp.calibration.folds import cross_validation_folds
+from fewshot_gp.calibration.shares import Reliability
+from fewshot_gp.calibration.shift import ShiftTest
 from fewshot_gp.gp.kernels import unit
 from fewshot_gp.models.episodic import EpisodicPredictor
 from fewshot_gp.models.inputs import checked
@@ -62,6 +65,16 @@ class Head(ABC):
     def judge(self, encoded: Sequence[Tensor]) -> Judgement:
         """Judge M images from their features, `encoded` as one [M, D] for each encoder."""
 
+    def reliability(self) -> Reliability:
+        """Return what the held-out images say of the model's errors."""
+        return Reliability.of(self.held_out.accuracy, len(self.images) or math.inf)
+
+    def shift_test(self) -> ShiftTest:
+        """Return a new test of whether a batch of images is unlike the labelled ones."""
+        variances = self.held_out.variance
+        held_out = 0 if variances is None else min(float(variances.weights.sum()), len(self.images) or math.inf)
+        return ShiftTest(held_out, len(self.classes))
+
 
 class FittedHead(Head):
     """The head of a `model` that was fitted on its classes. It takes the features of the model's `used_encoders`."""
@@ -80,6 +93,23 @@ class FittedHead(Head):
         found = self.predictor.predict(checked(features, len(self.classes)))
         influence = self.predictor.influence(features) if self.images else None
         return Judgement(found.probabilities, found.uncertainty if self.predictor.has_variance else None, influence)
+
+
+class KnownSharesHead(Head):
+    """An `inner` head whose probabilities and thresholds allow for the classes' known `shares` [C]."""
+
+    def __init__(self, inner: Head, shares: Tensor) -> None:
+        self.inner = inner
+        self.shares = shares
+        self.classes = inner.classes
+        self.images = inner.images
+        self.held_out = inner.held_out.with_shares(shares)
+        self.calibrated = inner.calibrated
+
+    @override
+    def judge(self, encoded: Sequence[Tensor]) -> Judgement:
+        found = self.inner.judge(encoded)
+        return found._replace(probabilities=with_shares(found.probabilities, self.shares))
 
 
 class SupportHead(Head):

@@ -1,24 +1,24 @@
 """`ImageModel`: a fitted model together with its encoders, which answers images."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from fewshot_gp._util.files import Place
 from fewshot_gp._util.progress import progress
 from fewshot_gp.api.answers import Answer, Together, answers
 from fewshot_gp.api.example_files import ExampleFiles
-from fewshot_gp.api.heads import FittedHead, Head
+from fewshot_gp.api.heads import FittedHead, Head, KnownSharesHead
+from fewshot_gp.api.opening import networks_of, save_model
 from fewshot_gp.api.options import ImageOptions
+from fewshot_gp.api.shares import as_shares
 from fewshot_gp.api.together import as_one_pile, require_ensemble
 from fewshot_gp.calibration.decisions import Policy
 from fewshot_gp.data.folders import ImageInput, Item, as_items
-from fewshot_gp.encoders.bundle import bundled_names, write_bundle
 from fewshot_gp.encoders.frozen import as_pixels
-from fewshot_gp.encoders.registry import with_taps
 from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.features.extractor import FeatureExtractor
@@ -26,8 +26,11 @@ from fewshot_gp.features.networks import Networks
 from fewshot_gp.features.stream import Batch
 from fewshot_gp.images.reading import ImageFormat
 from fewshot_gp.images.scans import Range, Scans
+from fewshot_gp.models.anomaly.detector import Detector
 from fewshot_gp.models.episodic import EpisodicPredictor
-from fewshot_gp.saved import SavedModel, model_folder, require_room
+from fewshot_gp.saved import SavedModel, model_folder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class ImageModel:
         """
         folder = model_folder(folder)
         saved = SavedModel.load(folder, options.device)
+        if isinstance(saved.predictor, Detector):
+            raise FewShotError(f"The model in {folder} finds defects, and has no classes. Use AnomalyDetector.load.")
         is_episodic = isinstance(saved.predictor, EpisodicPredictor)
         if not (is_episodic or (saved.encoders and all(encoder.weights_sha256 for encoder in saved.encoders))):
             raise FewShotError(
@@ -68,24 +73,8 @@ class ImageModel:
             )
         if options.encoders and not saved.encoders:
             raise FewShotError(f"The model in {folder} holds its whole network, and takes no encoders.")
-        options.data.reading.resolve(options.device, saved.encoding)  # It refuses options that the model cannot take.
-        own_names = [encoder.name for encoder in saved.encoders]
-        names = with_taps(list(options.encoders), own_names) if options.encoders else own_names
-        networks = Networks(
-            names,
-            options.data.cache_dir,
-            remedy=", as --encoders, or encoders= in Python",
-            expected=saved.encoders,
-            adapt=getattr(saved.predictor, "adapted_encoder", None),
-            plain_gelu=saved.encoding.plain_gelu,
-            copies=bundled_names(folder, names),
-        )
-        if names != own_names:
-            networks.load()  # This checks that they are the model's own.
-        if not lazy or names != own_names:
-            for encoder in networks.only(saved.used_encoders).load():
-                encoder.network.to(options.device)
-        options = replace(options, encoders=names, templates=saved.templates or options.templates)
+        networks = networks_of(saved, folder, options, lazy)
+        options = replace(options, encoders=networks.names, templates=saved.templates or options.templates)
         return cls(saved, networks, options, None if is_episodic else FittedHead(saved), folder.absolute())
 
     @property
@@ -126,6 +115,12 @@ class ImageModel:
         policy = self.saved.policy.asked(None, abstain_rate, max_error)
         (self.fitted_head or self.saved.predictor).held_out.warn_unless_it_can_keep(max_error)
         return replace(self, saved=replace(self.saved, policy=policy))
+
+    def with_shares(self, shares: Any) -> Self:
+        """Return the model for images whose classes have these `shares`, as `as_shares` takes them. None keeps it."""
+        if shares is None:
+            return self
+        return replace(self, fitted_head=KnownSharesHead(self.head, as_shares(shares, self.head.classes)))
 
     def encode(self, images: Iterable[Item], cache: bool = True, quick_start: bool = False) -> Iterator[Batch]:
         """Encode images as the model's own were. For a model that holds its whole network, the features are pixels.
@@ -173,23 +168,34 @@ class ImageModel:
         head.held_out.warn_unless_it_supports(policy.coverage, head.calibrated)
         if together or suggested_first:
             require_ensemble(self.saved.predictor)
+            if isinstance(head, KnownSharesHead):
+                raise FewShotError("Judging images together estimates their shares itself, so none can be given.")
         batches = self.encode(as_items(images), cache, quick_start)
         answer = partial(self._answers, policy, top, examples)
         if together or suggested_first:
             encoded = list(progress("Encoding", "batch", batches))
-            return as_one_pile(self.saved.for_predicting().predictor, head, encoded, answer, together, suggested_first)
-        return (found for batch in batches for found in answer(batch))
+            predictor = self.saved.for_predicting().predictor
+            return self._watching_for_a_shift(as_one_pile(predictor, head, encoded, answer, together, suggested_first))
+        return self._watching_for_a_shift(found for batch in batches for found in answer(batch))
 
     def save(self, folder: Place, overwrite: bool = False, with_encoders: bool = False) -> None:
         """Write the model as `ImageClassifier.save` describes."""
         if self.is_episodic and not with_encoders:
             raise FewShotError("An episodic model is not changed by its support set, so there is nothing new to save.")
-        if with_encoders:
-            require_room(folder, overwrite)
-            names: Sequence[str] = self.networks.names
-            whole = self.networks.unchanged().load(text=True)
-            write_bundle(model_folder(folder), dict(zip(names, self.networks.sources(), strict=True)), whole)
-        replace(self.saved, encoders=self.networks.records).save(os.fspath(folder), overwrite)
+        save_model(self.saved, self.networks, folder, overwrite, with_encoders)
+
+    def _watching_for_a_shift(self, found: Iterable[Answer]) -> Iterator[Answer]:
+        """Yield the answers, and warn after the last if the images as a whole are unlike the training images."""
+        test = self.head.shift_test()
+        for answer in found:
+            if answer.uncertainty is not None:
+                test.add([answer.uncertainty])
+            yield answer
+        if test.is_shifted:
+            log.warning(
+                f"These images look unlike the training images: {test.unfamiliar:,} of {test.images:,} are unfamiliar. "
+                "Has the camera, the light or the subject changed? Their probabilities may be too high."
+            )
 
     def _answers(
         self, policy: Policy, top: int, examples: int, batch: Batch, together: Together | None = None

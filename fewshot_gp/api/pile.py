@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from fewshot_gp.api.estimator import GPEnsembleClassifier, named_arrays, named_views, prior_in_order
+from fewshot_gp.api.shares import Shares
 from fewshot_gp.calibration.decisions import LEAST_CONFIDENCE
+from fewshot_gp.calibration.shares import Reliability
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.ensemble.named import with_unscored_classes
 from fewshot_gp.models.inputs import as_features, as_labels, as_matrix, as_views
@@ -255,6 +257,34 @@ class Pile:
             A 90% interval `(low, high)`, as fractions.
         """
         return accuracy_interval(self._judged(), self._history)
+
+    def estimate_shares(self, random: Any = ()) -> Shares:
+        """Estimate each class's share of the whole pile, with intervals that include the model's own error.
+
+        Args:
+            random: Labelled rows that you drew at random. The model is fitted without them, and they correct its
+                errors. The random ones among the pile's own suggestions are used in that way too.
+
+        Returns:
+            The shares and their 90% intervals, in the order of `classes`.
+        """
+        state, history = self._judged(), self._history
+        labels = self.labels
+        given = self._rows(random)
+        if unlabelled := [row for row in given if row not in labels]:
+            raise FewShotError(f"The random rows {listing(unlabelled)} have no label. Label them first.")
+        # Leaving out over a quarter of the labels would weaken the model more than they help.
+        suggested = [row for row in history.random_sample(self._workspace.random_order) if row in labels]
+        sample = list(dict.fromkeys([*given, *suggested[: len(labels) // 4]]))
+        state = state.without(sample)
+        probabilities = state.alone[state.rest].double().cpu().numpy()
+        fitted = state.labels[~state.rest].bincount(minlength=state.classes).cpu().numpy()
+        error = 1 - probabilities.max(1).mean() if len(probabilities) else 0
+        # As in the ensemble's folds, every class counts alike, so the small ones decide how much is known.
+        rows = len(fitted) ** 2 / (1 / fitted).sum() - len(fitted) if fitted.all() else 0
+        position = state.rest.cumsum(0) - 1
+        known = {int(position[row]): labels[row] for row in sample}
+        return Shares.of(self.classes, probabilities, Reliability(float(error), 2 + rows), known, fitted)
 
     def stopped_helping(self) -> bool:
         """Tell whether more labels have stopped improving the predictions.

@@ -30,6 +30,7 @@ _SHORT_MODELS = 0.1
 _ROUNDING = 1e-6
 # The most independent rows that one class's queries count as, however many episodes they come from.
 _ROWS_A_CLASS = 5
+_MOST_CLASSES_KEPT = 200
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,12 @@ def conformity(probabilities: Tensor) -> Tensor:
     return probabilities.scatter(1, probabilities.argmax(1, keepdim=True), 1)
 
 
+def with_shares(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """Return `probabilities` [M, C] for equally common classes as those for classes with these `shares` [C]."""
+    weighted = probabilities.double().clamp_min(1e-30) * shares.to(probabilities.device)
+    return weighted / weighted.sum(1, keepdim=True)
+
+
 def binomial_quantile(level: float, trials: int, chance: float) -> int:
     """Return the smallest `k` with `P(X ≤ k) ≥ level`, for a binomial variable `X`.
 
@@ -176,6 +183,8 @@ class HeldOut(NamedTuple):
         accuracy: The two parameters of a Beta distribution on the class-balanced accuracy on new images.
         is_pessimistic: Whether the rows were predicted by models that are clearly weaker than the final one. That is a
             margin in itself, so the conformal sets get less of their own.
+        predictions: Each row's label, its weight and its C probabilities, [M, 2 + C], from which `with_shares` sets the
+            thresholds again.
     """
 
     conformity: Sample | None = None
@@ -184,6 +193,7 @@ class HeldOut(NamedTuple):
     mistakes: Sample | None = None
     accuracy: tuple[float, float] | None = None
     is_pessimistic: bool = False
+    predictions: Tensor | None = None
 
     @classmethod
     def of(
@@ -208,6 +218,30 @@ class HeldOut(NamedTuple):
             mistakes=Sample.of(confidence[wrong], weights[wrong]),
             accuracy=(float(weights[~wrong].sum()) + 0.5, float(weights[wrong].sum()) + 0.5),  # Jeffreys' prior.
         )
+
+    def with_predictions(self, probabilities: Tensor, labels: Tensor, weights: Tensor) -> Self:
+        """Return the record with the rows' `probabilities` [M, C], `labels` [M] and `weights` [M] kept in it."""
+        if probabilities.shape[1] > _MOST_CLASSES_KEPT:
+            return self
+        return self._replace(predictions=torch.cat([labels[:, None], weights[:, None], probabilities], 1).cpu().float())
+
+    def with_shares(self, shares: Tensor) -> "HeldOut":
+        """Return the record for images whose classes have these `shares` [C], with probabilities that allow for them.
+
+        Without `predictions`, only the variances remain, so that sets and abstention rest on the probabilities alone.
+        """
+        if self.predictions is None:
+            return HeldOut(variance=self.variance)
+        labels, weights = self.predictions[:, 0].long(), self.predictions[:, 1].double()
+        ratios = shares[labels]
+        if not ratios.any():
+            return HeldOut(variance=self.variance)
+        # The weights add up to the number of equal rows that would say as much.
+        weights = weights * ratios * (weights @ ratios) / (weights @ ratios.square())
+        probabilities = with_shares(self.predictions[:, 2:].double(), shares)
+        occurs = ratios > 0
+        found = HeldOut.of(probabilities[occurs], labels[occurs], None, weights[occurs])
+        return found._replace(variance=self.variance, is_pessimistic=self.is_pessimistic)
 
     def set_limits(self, coverage: float) -> tuple[float, float]:
         """Return the two thresholds that put a class into a conformal set.
@@ -431,6 +465,8 @@ class HeldOut(NamedTuple):
         parts = {name: torch.stack(part) for name, part in self._asdict().items() if isinstance(part, Sample)}
         if self.accuracy:
             parts["accuracy"] = torch.tensor(self.accuracy, dtype=torch.float64)
+        if self.predictions is not None:
+            parts["predictions"] = self.predictions
         if self.is_pessimistic:
             parts["is_pessimistic"] = torch.ones(1, dtype=torch.float64)
         return parts
@@ -442,6 +478,8 @@ class HeldOut(NamedTuple):
         Unknown names are ignored, since models of formats 2 and 3 stored a part that is no longer read.
         """
         parts: dict[str, Any] = {"is_pessimistic": "is_pessimistic" in tensors}
+        if "predictions" in tensors:
+            parts["predictions"] = tensors["predictions"].cpu()
         for name in (tensors.keys() & cls._fields) - parts.keys():
             stored = tensors[name].cpu()
             parts[name] = tuple(stored.tolist()) if name == "accuracy" else Sample(*stored)

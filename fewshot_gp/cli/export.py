@@ -19,6 +19,7 @@ def main(args: list[str] | None = None) -> None:
     add("--coverage", type=float, help="The share of sets that should hold the class. By default, the run's.")
     add("--abstain_rate", type=float, help="The share of familiar images to abstain on. By default, the run's.")
     add("--max_error", type=float, help="Instead, abstain until at most this share of the answers is wrong.")
+    add("--false_alarm_rate", type=float, help="The share of good images that a detector of defects may flag.")
     add("--encoders", nargs="+", metavar="NAME", help="Where the model's frozen encoders now lie, in their order.")
     add("--cache_dir", type=user_path, help="As train's data.cache_dir.")
     options = parser.parse_args(args)
@@ -26,9 +27,10 @@ def main(args: list[str] | None = None) -> None:
     with heavy_imports():
         from fewshot_gp.api.classifier import ImageClassifier
         from fewshot_gp.api.export.command import export
+        from fewshot_gp.api.export.detectors import export_detector
         from fewshot_gp.api.export.folder import require_new_folder, save_with_encoders
         from fewshot_gp.api.export.onnx_file import as_output
-        from fewshot_gp.cli.predicting import ready_model
+        from fewshot_gp.cli.jobs import is_detector, ready_detector, ready_model, refuse_options
 
     with command(stopped="Stopped before the end. Nothing was written.", plugins=options.plugins):
         if options.with_encoders:
@@ -37,16 +39,25 @@ def main(args: list[str] | None = None) -> None:
                     "--int8, --support, --images and --coverage are for an ONNX file, and not for --with_encoders."
                 )
             require_new_folder(options.out)
-            model = ImageClassifier.load(options.model, options.encoders, cache_dir=options.cache_dir).model
         elif options.out.suffix.lower() != ".onnx" or options.out.is_dir():
             raise FewShotError(f"--out must be a file that ends in .onnx, unlike {options.out}.")
         else:
             as_output(options.out).check()
+
+        if is_detector(options.model):
+            detector = ready_detector(options, device="cpu", cache_dir=options.cache_dir)
+            if options.with_encoders:
+                save_with_encoders(detector, options.out)
+            else:
+                export_detector(detector, options.out, options.int8, options.images)
+            return
+        refuse_options(options, ["false_alarm_rate"], "a classifier")
+        if options.with_encoders:
+            model = ImageClassifier.load(options.model, options.encoders, cache_dir=options.cache_dir).model
+            save_with_encoders(model.with_policy(options.abstain_rate, options.max_error), options.out)
+        else:
             model = ready_model(
                 options.model, options.encoders, options.support, device="cpu", cache_dir=options.cache_dir
             )
-        model = model.with_policy(options.abstain_rate, options.max_error)
-        if options.with_encoders:
-            save_with_encoders(model, options.out)
-        else:
+            model = model.with_policy(options.abstain_rate, options.max_error)
             export(model, options.out, options.int8, options.images, options.coverage)

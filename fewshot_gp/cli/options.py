@@ -38,6 +38,20 @@ def add_encoding_options(parser: argparse.ArgumentParser) -> None:
     add("--cache_dir", type=user_path, help="Where the images' features are kept.")
 
 
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """Add to `parser` the options of a command that runs a saved model on images."""
+    add = parser.add_argument
+    add("--support", type=user_path, action="append", help="An episodic model's class folders or label file.")
+    add("--encoders", nargs="+", metavar="NAME", help="Where the model's frozen encoders now lie, in their order.")
+    add("--skip_unreadable", action="store_true", help="Leave out labelled images that cannot be read.")
+    add_plane_option(parser)
+    add("--device", help="cpu or cuda. By default, a GPU if there is one.")
+    add("--batch_size", type=int, default=16, help="Images that go through an encoder at once.")
+    add("--precision", choices=("float32", "bfloat16", "float16"), help="Of the encoders. By default, the model's.")
+    add("--cache_dir", type=user_path, help="As train's data.cache_dir: features, and the DINO and MoCo weights.")
+    add("--no_cache", action="store_true", help="Neither look for these images' features there, nor keep them.")
+
+
 def add_plane_option(parser: argparse.ArgumentParser) -> None:
     """Add `--plane`, which takes a rule's name or a number."""
     parser.add_argument(

@@ -20,11 +20,8 @@ from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.permissions import closed_to
 from fewshot_gp._util.placeholders import why_not_here
 from fewshot_gp._util.progress import progress
-from fewshot_gp.api.answers import Answer
-from fewshot_gp.api.classifier import ImageClassifier
-from fewshot_gp.api.explaining.sheet import contact_sheet
-from fewshot_gp.api.image_model import ImageModel
-from fewshot_gp.api.writing import ORDERS, WRITERS, holds_answers, in_order, write_csv, write_workbook
+from fewshot_gp.api.writing import WRITERS, Columns, holds_answers, write_workbook
+from fewshot_gp.cli.jobs import Job, open_job
 from fewshot_gp.data.folders import images_under
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.pile.state import admit
@@ -55,55 +52,29 @@ def predict(options: Namespace) -> None:
     if form == "xlsx" and total >= workbooks.MOST_ROWS:
         raise FewShotError(f"An Excel sheet cannot hold a row for each of {total:,} images. Write a .csv file instead.")
 
-    model = ready_model(
-        options.model,
-        options.encoders,
-        options.support,
-        device=options.device,
-        batch_size=options.batch_size,
-        cache_dir=options.cache_dir,
-        skip_unreadable=options.skip_unreadable,
-        precision=options.precision,
-        plane=options.plane,
-    )
-    if together:
-        log.info("The images are judged together, so each answer depends on the others: it is transductive.")
+    job = open_job(options)
     counts: Counter[str] = Counter()
     on_screen = out is None and sys.stdout.isatty() and not options.sort
-    stream = model.stream(
-        paths,
-        top=options.top,
-        examples=options.examples,
-        coverage=options.coverage,
-        abstain_rate=options.abstain_rate,
-        cache=not options.no_cache,
-        max_error=options.max_error,
-        together=together,
-        suggested_first=options.sort == "suggest",
-        quick_start=total <= _FEW and form != "html",
+    stream = job.answers(paths, quick_start=total <= _FEW and form != "html")
+    answers = job.sorted(
+        _counted(progress("Predicting", "image", stream, total=total, disable=on_screen), job, counts, out)
     )
-    answers = _counted(progress("Predicting", "image", stream, total=total, disable=on_screen), counts, out)
-    if options.sort in ORDERS:
-        answers = in_order(answers, options.sort)
 
     if form == "html":
-        policy = model.saved.policy.asked(options.coverage, options.abstain_rate, options.max_error)
-        sheet = contact_sheet(model, answers, policy, cards, options.sort, together)
+        sheet = job.page(answers)
         if output is None:
             sys.stdout.write(sheet.html)
         else:
             output.write(sheet.html, closed_to(sheet.pictured, output.path))
         log.info(sheet.summary)
     else:
-        _write_rows(model, answers, form, options, output)
+        _write_rows(answers, job.columns, form, output)
     if counts["unreadable"] == counts["rows"]:
         raise FewShotError("No image could be read. Each has a row with the reason.")
     if counts["unreadable"]:
         log.warning(f"{counts['unreadable']:,} of the images could not be read. Each has a row with the reason.")
     place = "" if out is None or is_stream(out) else f" They are in {out}."
-    log.info(
-        f"Labelled {counts['rows'] - counts['unreadable']:,} images, and abstained on {counts['abstained']:,}.{place}"
-    )
+    log.info(job.summary(counts["rows"] - counts["unreadable"], counts["flagged"]) + place)
 
 
 def _destination(out: Path | None, form: str | None) -> tuple[Path | None, str]:
@@ -124,19 +95,14 @@ def _checked_output(out: Path, options: Namespace) -> Output:
     return output
 
 
-def _write_rows(
-    model: ImageModel, answers: Iterable[Answer], form: str, options: Namespace, output: Output | None
-) -> None:
+def _write_rows(answers: Iterable[Any], columns: Columns[Any], form: str, output: Output | None) -> None:
     """Write one row for each answer in the format `form`, to `output` or else to the standard output."""
-    columns = min(options.top, len(model.head.classes)), min(options.examples, len(model.head.images))
 
     def write(stream: TextIO, is_file: bool) -> None:
-        if form != "csv":
-            WRITERS[form](answers, stream, *columns)
-            return
-        if is_file:  # Excel garbles accents without the byte-order mark. A program behind a pipe would trip over it.
+        if form == "csv" and is_file:
+            # Excel garbles accents without the byte-order mark. A program behind a pipe would trip over it.
             stream.write("\ufeff")
-        write_csv(answers, stream, *columns, model.head.classes)
+        WRITERS[form](answers, stream, columns)
 
     if output is None:
         if form != "table" and isinstance(sys.stdout, io.TextIOWrapper):
@@ -147,7 +113,7 @@ def _write_rows(
     is_file = not is_stream(output.path) or _is_empty_file(output.path.stat())
     with output.writing() as scratch:
         if form == "xlsx":
-            write_workbook(answers, scratch, *columns, model.head.classes)
+            write_workbook(answers, scratch, columns)
         else:
             with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
                 write(stream, is_file)
@@ -174,31 +140,13 @@ def _format_of(out: Path) -> str:
     return _SUFFIXES[out.suffix.lower()]
 
 
-def ready_model(folder: Path, encoders: list[str] | None, support: list[Path] | None, **options: Any) -> ImageModel:
-    """Open a saved model for a command.
-
-    Args:
-        folder: The model's folder, or that of its run.
-        encoders: The words of `--encoders`, if it was given.
-        support: An episodic model's class folders or label files.
-        **options: Those of `ImageClassifier`.
-    """
-    names = [name.strip() for word in encoders or () for name in word.strip("[]").split(",")]
-    classifier = ImageClassifier.load(folder, names, lazy=True, **options)
-    if classifier.is_episodic and support is None:
-        raise FewShotError("An episodic model takes its classes from --support: class folders, or a CSV file.")
-    if support is not None and not classifier.is_episodic:
-        raise FewShotError(
-            "--support is for episodic models, and this one has its classes. Remove it, or train on those images."
-        )
-    return classifier.model if support is None else classifier.fit(support).model
-
-
-def _counted(answers: Iterable[Answer], counts: Counter[str], out: Path | None) -> Iterator[Answer]:
+def _counted(answers: Iterable[Any], job: Job, counts: Counter[str], out: Path | None) -> Iterator[Any]:
     """Yield the answers, and tally them in `counts`. If no image was readable, raise before `out` is replaced."""
     reasons = ""
     for answer in answers:
-        counts.update(rows=1, unreadable=answer.error is not None, abstained=answer.abstain and answer.error is None)
+        counts.update(
+            rows=1, unreadable=answer.error is not None, flagged=answer.error is None and job.needs_a_look(answer)
+        )
         if answer.error is not None and counts["unreadable"] <= _REASONS_SHOWN:
             reasons += f"\n  {answer.path}: {answer.error}"
         yield answer

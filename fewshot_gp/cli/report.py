@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from fewshot_gp.cli.options import parser_of
-from fewshot_gp.experiments.report import METRICS, write_report
+from fewshot_gp.experiments.report import write_report
 from fewshot_gp.runs.console import command
 
 
@@ -13,9 +13,11 @@ def main(args: list[str] | None = None) -> None:
     parser = parser_of("report")
     parser.add_argument("runs", nargs="+", type=Path, help="Run folders, or folders that hold them at any depth.")
     parser.add_argument("--out", type=Path, default=Path("report"), help="Where files go. By default, report/.")
-    parser.add_argument("--metrics", nargs="+", default=METRICS, help=f"The columns. By default: {' '.join(METRICS)}.")
+    parser.add_argument(
+        "--metrics", nargs="+", help="The columns, as metrics.json names them. By default, the main ones."
+    )
     table = parser.add_argument_group("the table of methods by shots").add_argument
-    table("--table_metric", default="accuracy", metavar="METRIC", help="What it shows. By default, accuracy.")
+    table("--table_metric", metavar="METRIC", help="What it shows. By default, accuracy or its like.")
     table("--against", metavar="METHOD", help="Add each row's paired difference from this one, with its interval.")
     table("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="Give a row another name.")
     options = parser.parse_args(args)

@@ -1,5 +1,6 @@
 """Drawing the figures of a run's report and of a comparison of runs, as PNG images."""
 
+import base64
 import io
 import math
 import warnings
@@ -205,6 +206,33 @@ def learning_curve(points: Sequence[Sequence[float]], saved: tuple[float, float]
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         _legend_below(axes, 2)
     return picture.png
+
+
+def anomaly_scores(scores: Mapping[str, Sequence[float] | None], threshold: float) -> bytes:
+    """Draw a detector's scores as rows of dots, and return the PNG.
+
+    Args:
+        scores: The scores of each of three kinds of image, by name. A kind without any gets no row.
+        threshold: The score above which an image is flagged.
+    """
+    rows = [
+        (name, own, colour) for (name, own), colour in zip(scores.items(), (GREY, BLUE, ORANGE), strict=True) if own
+    ]
+    picture = Picture()
+    with picture.drawing(1, size=(6.4, 1.1 + 0.5 * len(rows)), margins=Margins(left=1.3)) as (axes,):
+        for number, (_, own, colour) in enumerate(rows):
+            jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(own))
+            axes.plot(own, number + jitter, "o", ms=3.5, alpha=0.6, color=colour)
+        axes.axvline(threshold, color="k", ls="--", lw=1, label="threshold")
+        axes.set(xlabel="score", xlim=(0, None), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(range(len(rows)), [name for name, _, _ in rows])
+        _legend_below(axes, 1)
+    return picture.png
+
+
+def data_url(png: bytes) -> str:
+    """Return a figure's `png` as a data URL, for a page that holds its own pictures."""
+    return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
 def kernel_matrix(matrix: np.ndarray) -> bytes:

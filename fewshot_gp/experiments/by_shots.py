@@ -12,14 +12,21 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 from fewshot_gp.errors import FewShotError, listing, suggestion
-from fewshot_gp.experiments.grouping import Experiment, mean_and_spread
+from fewshot_gp.experiments.grouping import MAIN_METRICS, Experiment, mean_and_spread
 from fewshot_gp.experiments.names import METHOD_NAMES, network_name
 from fewshot_gp.experiments.tables import Cell, ResultTable, Value, is_share
 
 # These settings have a column, a heading or a phrase of their own, so a row's name does not list them.
 _SHOWN = {"method", "backbone", "model.recipe", "data.dataset", "data.shots", "data.encoders", "data.ood_paths"}
 _LOWER_IS_BETTER = ("ece", "mce", "tace", "brier", "nll", "aurc", "fpr95", "fit_seconds", "test_seconds")
-_HIGHER_IS_BETTER = ("accuracy", "zero_shot_accuracy", "auroc_variance", "auroc_confidence")
+_HIGHER_IS_BETTER = (
+    *MAIN_METRICS,
+    "pixel_auroc",
+    "catches",
+    "zero_shot_accuracy",
+    "auroc_variance",
+    "auroc_confidence",
+)
 
 
 class ShotsRow(NamedTuple):

@@ -15,6 +15,9 @@ from fewshot_gp.runs.folder import CURVES, FORMAT_VERSION, METRICS, RECORD
 # These settings have columns or tables of their own, so an experiment's label leaves them out.
 _SHOWN = {"seed", "method", "data.dataset", "data.shots", "data.ood_paths"}
 
+MAIN_METRICS = ("accuracy", "auroc", "mean_average_precision")
+"""A tested run has one of these: for one label an image, for finding defects, or for several labels an image."""
+
 LeftOut = list[tuple[Path, str]]
 """Folders that count in no table, each with the reason."""
 
@@ -160,9 +163,10 @@ def _read(folder: Path) -> Run:
     if not (folder / METRICS).exists():
         raise FewShotError(_why_unfinished(folder, record))
     metrics = read_json(folder / METRICS)
-    if isinstance(metrics, dict) and "accuracy" not in metrics and "fit_seconds" in metrics:
+    is_tested = isinstance(metrics, dict) and not metrics.keys().isdisjoint(MAIN_METRICS)
+    if isinstance(metrics, dict) and not is_tested and "fit_seconds" in metrics:
         raise FewShotError("It had nothing to be tested on.")
-    whole = isinstance(metrics, dict) and "accuracy" in metrics and {"identity", "task", "departures"} <= record.keys()
+    whole = is_tested and {"identity", "task", "departures"} <= record.keys()
     if not whole or not all(isinstance(value, int | float) for value in metrics.values()):
         raise FewShotError(f"Its {METRICS} or {RECORD} is damaged.")
     return Run(folder, record, metrics, read_versioned(folder / CURVES, FORMAT_VERSION))

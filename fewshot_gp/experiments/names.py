@@ -36,6 +36,9 @@ METHOD_NAMES = {
     "gp_ensemble": "GP ensemble",
     "gp_ensemble_transductive": "GP ensemble (transductive)",
     "cdkt": "CDKT",
+    "patchcore": "PatchCore",
+    "anomaly_dino": "AnomalyDINO",
+    "gp_anomaly": "GP variance",
 }
 
 _NETWORK_NAMES = {

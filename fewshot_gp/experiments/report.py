@@ -11,14 +11,18 @@ import numpy as np
 from fewshot_gp.errors import FewShotError, listing, suggestion
 from fewshot_gp.evaluation import plots
 from fewshot_gp.experiments.by_shots import ShotsRow, by_shots, name_rows
-from fewshot_gp.experiments.grouping import Experiment, LeftOut, gather
+from fewshot_gp.experiments.grouping import MAIN_METRICS, Experiment, LeftOut, gather
 from fewshot_gp.experiments.published import compare
 from fewshot_gp.experiments.report_files import MARK, MARKDOWN, check_report_folder, replace_report
 from fewshot_gp.experiments.tables import Cell, ResultTable, Value, latex_of
 
 log = logging.getLogger(__name__)
 
-METRICS = ("accuracy", "ece", "ece_raw", "nll", "brier", "set_coverage", "set_size", "fit_seconds")
+_USUAL_METRICS = {
+    "accuracy": ("accuracy", "ece", "ece_raw", "nll", "brier", "set_coverage", "set_size"),
+    "auroc": ("auroc", "average_precision", "pixel_auroc", "catches", "false_alarms"),
+    "mean_average_precision": ("mean_average_precision", "precision", "recall", "ece"),
+}
 _OUTLIER_METRICS = ("auroc_variance", "fpr95_variance", "auroc_confidence", "fpr95_confidence", "abstained", "accuracy")
 _FIRST_COLUMNS = ["data", "shots", "method"]
 _MOST_DIAGRAMS = 60
@@ -27,8 +31,8 @@ _MOST_DIAGRAMS = 60
 def write_report(
     paths: Sequence[Path],
     out: Path,
-    metrics: Sequence[str] = METRICS,
-    table_metric: str = "accuracy",
+    metrics: Sequence[str] | None = None,
+    table_metric: str | None = None,
     against: str | None = None,
     names: Mapping[str, str] | None = None,
 ) -> str:
@@ -39,8 +43,8 @@ def write_report(
     Args:
         paths: Run folders, or folders that hold them at any depth.
         out: The report's folder.
-        metrics: The columns of the table of results.
-        table_metric: The metric in the table of methods by shots.
+        metrics: The columns of the table of results. By default, the usual ones for such runs.
+        table_metric: The metric in the table of methods by shots. By default, the first of those.
         against: The row of that table from which each other row's paired difference is given.
         names: New names for that table's rows, by their old names.
 
@@ -52,12 +56,15 @@ def write_report(
     if not experiments:
         raise FewShotError("No run has finished." + "".join(f"\n  {folder}: {why}" for folder, why in left_out))
     known = {key for experiment in experiments for run in experiment.runs.values() for key in run.metrics}
-    unknown = [metric for metric in (*metrics, table_metric) if metric not in known]
+    unknown = [metric for metric in (*(metrics or ()), table_metric) if metric and metric not in known]
     if unknown:
         raise FewShotError(f"No run has the metric {listing(unknown)}.{suggestion(unknown[0], known)}")
     rows = name_rows(experiments, names or {})
-    paper_tables = by_shots(experiments, rows, table_metric, against)
-    return _write(out, paper_tables, _other_tables(experiments, metrics, left_out), _figures(experiments, rows))
+    usual = _usual_metrics(experiments)
+    paper_tables = by_shots(experiments, rows, table_metric or usual[0], against)
+    return _write(
+        out, paper_tables, _other_tables(experiments, metrics or usual, left_out), _figures(experiments, rows)
+    )
 
 
 def write_grid_report(folders: Sequence[Path], out: Path) -> str:
@@ -72,9 +79,16 @@ def write_grid_report(folders: Sequence[Path], out: Path) -> str:
     """
     experiments, left_out = gather(folders, if_absent="It has not started.")
     rows = name_rows(experiments, {})
-    paper_tables = by_shots(experiments, rows, "accuracy", None)
+    usual = _usual_metrics(experiments)
+    paper_tables = by_shots(experiments, rows, usual[0], None)
     figures = _figures(experiments, rows) if experiments else {}
-    return _write(out, paper_tables, _other_tables(experiments, METRICS, left_out), figures)
+    return _write(out, paper_tables, _other_tables(experiments, usual, left_out), figures)
+
+
+def _usual_metrics(experiments: Sequence[Experiment]) -> list[str]:
+    """Return the metrics that suit the kinds of run among the `experiments`, with a main one first."""
+    kinds = [main for main in MAIN_METRICS if any(main in x.first_run.metrics for x in experiments)] or MAIN_METRICS[:1]
+    return [*dict.fromkeys(metric for kind in kinds for metric in _USUAL_METRICS[kind]), "fit_seconds"]
 
 
 def _write(
@@ -174,7 +188,9 @@ def _figures(experiments: list[Experiment], rows: Sequence[ShotsRow]) -> dict[st
     for experiment, row in zip(experiments, rows, strict=True):
         title = experiment.task["title"]
         accuracy = experiment.summary("accuracy")
-        if isinstance(experiment.task["shots"], int) and accuracy is not None:
+        if accuracy is None:
+            continue
+        if isinstance(experiment.task["shots"], int):
             mean, spread = accuracy
             lines[_short(title, 45)][str(row)].append((experiment.task["shots"], mean, spread or 0))
         heading = f"{_short(title, 28)}, shots: {experiment.shots}\n{textwrap.fill(str(row), 38, max_lines=2)}"
@@ -184,7 +200,8 @@ def _figures(experiments: list[Experiment], rows: Sequence[ShotsRow]) -> dict[st
         figures["accuracy_by_shots"] = plots.accuracy_by_shots(lines)
     if len(diagrams) > _MOST_DIAGRAMS:
         log.warning(f"reliability.png shows the first {_MOST_DIAGRAMS} of {len(diagrams):,} experiments.")
-    figures["reliability"] = plots.reliability(diagrams[:_MOST_DIAGRAMS], columns=4)
+    if diagrams:
+        figures["reliability"] = plots.reliability(diagrams[:_MOST_DIAGRAMS], columns=4)
     return figures
 
 

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from fewshot_gp._util.text import one_line, to_cell
 
-_SHARES = ("accuracy", "zero_shot_accuracy", "accuracy_answered", "set_coverage", "abstained", "matched")
+_SHARES = (
+    "accuracy",
+    "zero_shot_accuracy",
+    "accuracy_answered",
+    "set_coverage",
+    "abstained",
+    "matched",
+    "catches",
+    "false_alarms",
+)
 _WRAPPED_FROM = 50  # LaTeX wraps a column that is this many characters wide.
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

@@ -10,6 +10,7 @@ import numpy as np
 
 from fewshot_gp.api.pile import Pile
 from fewshot_gp.api.pile_images import PileOfImages
+from fewshot_gp.api.shares import Shares
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.labelling.catalogue import Catalogue
 
@@ -61,11 +62,19 @@ class PileFit(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """The 90% interval for the accuracy on the unlabelled photos, and whether more labels have stopped helping."""
+    """What is estimated from a fit.
+
+    Attributes:
+        inputs: What the fit was of.
+        interval: The 90% interval for the accuracy on the unlabelled photos.
+        stopped_helping: Whether more labels have stopped helping.
+        shares: Each class's share of all photos.
+    """
 
     inputs: Inputs | None = None
     interval: tuple[float, float] | None = None
     stopped_helping: bool = False
+    shares: Shares | None = None
 
 
 class Fitter:
@@ -136,7 +145,7 @@ class Fitter:
                 if self.fit.inputs is not inputs:
                     self._publish(self._fitted(inputs))
                 fits_without_estimate += 1
-                # The estimate takes two more fits, so it is put off while labels keep coming.
+                # The estimate takes three more fits, so it is put off while labels keep coming.
                 if self._wanted is inputs or fits_without_estimate > _MOST_FITS_WITHOUT_ESTIMATE:
                     estimate = _estimated(self.fit)
                     self._on_estimate(estimate)
@@ -181,6 +190,8 @@ class Fitter:
 
 
 def _estimated(fit: PileFit) -> Estimate:
-    if fit.probabilities is None or len(fit.inputs.labels) == len(fit.pile):
+    if fit.probabilities is None:
         return Estimate(fit.inputs)
-    return Estimate(fit.inputs, fit.pile.accuracy_interval(), fit.pile.stopped_helping())
+    if len(fit.inputs.labels) == len(fit.pile):
+        return Estimate(fit.inputs, shares=fit.pile.estimate_shares())
+    return Estimate(fit.inputs, fit.pile.accuracy_interval(), fit.pile.stopped_helping(), fit.pile.estimate_shares())

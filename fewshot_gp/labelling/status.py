@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from fewshot_gp.api.shares import Shares
 from fewshot_gp.labelling.results import Results
 from fewshot_gp.labelling.session import Session
 from fewshot_gp.labelling.state import Record
@@ -28,6 +29,7 @@ def status_of(session: Session, results: Results) -> dict[str, Any]:
             "photos": now.catalogue.number,
             "fits": fitter.fits,
             "classes": [{"name": name, "digit": digit, "count": counts[name]} for name, digit in now.classes.items()],
+            "shares": _shares(fitter.estimate.shares),
             "total": len(now.catalogue.photos),
             "labelled": len(now.labelled),
             "skipped": len(now.skipped),
@@ -48,6 +50,13 @@ def status_of(session: Session, results: Results) -> dict[str, Any]:
             ],
             "saved": results.saved(),
         }
+
+
+def _shares(found: Shares | None) -> list[dict[str, Any]]:
+    if found is None:
+        return []
+    columns = zip(found.classes, found.shares.tolist(), found.low.tolist(), found.high.tolist(), strict=True)
+    return [{"name": name, "share": share, "low": low, "high": high} for name, share, low, high in columns]
 
 
 def why_unmatched(session: Session, record: Record) -> str:

@@ -1,6 +1,8 @@
 """The LightningModules and DataModules."""
 
 from fewshot_gp._util.discovery import find, load_installed
+from fewshot_gp.methods.anomaly import AnomalyDINO, AnomalyMethod, GPAnomaly, PatchCore
+from fewshot_gp.methods.anomaly_data import AnomalyDataModule
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.baselines import method_of
 from fewshot_gp.methods.cdkt import CDKT
@@ -17,18 +19,22 @@ from fewshot_gp.models.baselines import BASELINES
 __all__ = [
     "CDKT",
     "METHODS",
+    "AnomalyDataModule",
+    "AnomalyMethod",
     "Episode",
     "EpisodicDataModule",
     "EpisodicMethod",
     "FeatureDataModule",
     "FrozenFeatureMethod",
+    "GPAnomaly",
     "GPEnsemble",
     "Method",
     "method_class",
 ]
 
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (GPEnsemble, CDKT, TransductiveEnsemble, CLIPLoRA)
+    method.name: method
+    for method in (GPEnsemble, CDKT, TransductiveEnsemble, CLIPLoRA, GPAnomaly, PatchCore, AnomalyDINO)
 }
 """The LightningModules, by the name that a config's `method` key gives."""
 

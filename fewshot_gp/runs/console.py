@@ -20,6 +20,7 @@ COMMANDS = {
     "label": "Label a pile of images in the browser, with a model that learns as you go.",
     "train": "Fit a few-shot classifier, calibrate it and test it.",
     "predict": "Label images with a saved model.",
+    "count": "Estimate each class's share of the images in a folder, with an interval.",
     "evaluate": "Measure a saved model on labelled images, and write its report.",
     "export": "Write a model as one ONNX file, or with its encoders inside.",
     "embed": "Write images' features, to fit on them elsewhere.",

@@ -10,7 +10,7 @@ from fewshot_gp.encoders.bundle import bundled_names
 from fewshot_gp.encoders.registry import with_taps
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.runs.config_files import ConfigFile, Flag, find_config, flatten, read_config
-from fewshot_gp.saved import model_folder, read_description
+from fewshot_gp.saved import finds_defects, model_folder, read_description
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ def config_for_evaluating(
     copies = bundled_names(model, names)
     names = [copies.get(name, name) for name in names]
 
-    if is_episodic:
+    if finds_defects(description):
+        file = find_config("gp_anomaly.yaml")
+    elif is_episodic:
         file = find_config("cdkt_folder.yaml")
     else:
         file = find_config("gp_features.yaml" if labelled.endswith(".npz") else "gp_folder.yaml")

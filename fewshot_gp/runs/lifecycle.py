@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pytorch_lightning import Callback, Trainer
@@ -15,13 +15,14 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from fewshot_gp._util import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.intervals import intervals
-from fewshot_gp.methods import EpisodicMethod
+from fewshot_gp.methods import AnomalyMethod, EpisodicMethod
 from fewshot_gp.methods.base import require_supported
 from fewshot_gp.runs import contents
 from fewshot_gp.runs.callbacks import Stopwatch, WholeRunProgress
 from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
 from fewshot_gp.runs.config import RunConfig, refused_by_lightning
 from fewshot_gp.runs.console import Warnings, collect_warnings
+from fewshot_gp.runs.inspection_report import threshold_figures, write_inspection_page
 from fewshot_gp.runs.page import Findings, draw, write_page
 from fewshot_gp.runs.processes import processes, unless_started_by_srun
 from fewshot_gp.runs.review import write_review
@@ -137,7 +138,8 @@ class _Run:
             del model
             times = {"fit_seconds": self.stopwatch.seconds, "test_seconds": self._test()}
             with ranks.together():
-                closing = self._finish(times, tracker, warnings) if ranks.is_first() else None
+                finish = self._finish_inspection if isinstance(self.model, AnomalyMethod) else self._finish
+                closing = finish(times, tracker, warnings) if ranks.is_first() else None
         return closing
 
     def _fitter(self) -> Trainer | None:
@@ -192,27 +194,53 @@ class _Run:
         review = data.findings(curves.get("suspects", []))
         if review is not None:
             write_review(folder.review, review)
-        description = read_description(folder.model)
-        doubted = len(curves.get("suspects", []))
         figures = {}
         if self.config.config.report:
             kernels = self.model.kernel_matrices()
             if data.own is not None and data.has_test:
                 curves["learning"] = self.model.learning_curve()
             policy = self.config.policy
-            words = verdict(metrics, description, "RUN_FOLDER", doubted)
+            words = verdict(metrics, read_description(folder.model), "RUN_FOLDER", len(curves.get("suspects", [])))
             findings = Findings(title, words, metrics, curves, kernels, policy, warnings.messages, review, independent)
             figures = draw(findings, data, folder.logs)
             write_page(folder.page, findings, figures, data)
+        return self._close(title, metrics, curves, figures, tracker, warnings)
+
+    def _finish_inspection(self, times: dict[str, float], tracker: Tracker, warnings: Warnings) -> str:
+        """Do the same as `_finish` for a detector of defects."""
+        method = cast(AnomalyMethod, self.model)
+        metrics = method.results.figures | threshold_figures(method.inspector()) | times
+        title = f"{method.name} on {self.data.describe()}"
+        figures = {}
+        if self.config.config.report:
+            figures = write_inspection_page(self.folder.page, title, metrics, method, warnings.messages)
+        return self._close(title, metrics, dict(method.results.curves), figures, tracker, warnings)
+
+    def _close(
+        self,
+        title: str,
+        metrics: dict[str, float],
+        curves: dict[str, Any],
+        figures: dict[str, bytes],
+        tracker: Tracker,
+        warnings: Warnings,
+    ) -> str:
+        """Send the results to W&B, mark the run as finished, and return its summary."""
+        folder = self.folder
+        description = read_description(folder.model)
         published = dict(metrics)
         if isinstance(self.model, EpisodicMethod) and self.model.best is not None:
             # A sweep can maximise this instead of the test accuracy.
             published["val/accuracy_best"] = self.model.best.score
         tracker.publish(published, figures, self.trainer.global_step)
-        folder.finish(metrics, curves, warnings=warnings.messages, departures=warnings.departures, task=data.task())
+        folder.finish(
+            metrics, curves, warnings=warnings.messages, departures=warnings.departures, task=self.data.task()
+        )
+        doubted = len(curves.get("suspects", []))
         # Each warning was printed when it arose, which in a long run is far above.
         notes = [f"See the warnings above, which {contents.RECORD} also keeps."] if warnings.messages else []
-        return summary(title, verdict(metrics, description, str(folder.path), doubted), metrics, notes, folder.path)
+        words = verdict(metrics, description, str(folder.path), doubted)
+        return summary(title, words, metrics, notes, folder.path)
 
     def _add_intervals(self, metrics: dict[str, float], curves: dict[str, Any]) -> float:
         """Add confidence intervals to `metrics`, and return the fraction of test images that count as independent.

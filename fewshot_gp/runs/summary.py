@@ -25,6 +25,7 @@ def summary(title: str, verdict: list[str], metrics: dict[str, float], notes: li
         )
     rows = [
         *(_figures(metrics) if "accuracy" in metrics else _expected(metrics)),
+        *_of_a_detector(metrics),
         ("time", f"{metrics['fit_seconds']:.1f} s to fit, {metrics['test_seconds']:.1f} s to test"),
         ("folder", str(folder)),
         *(("note", note) for note in notes),
@@ -47,6 +48,20 @@ def _expected(metrics: dict[str, float]) -> list[tuple[str, str]]:
         f", from {metrics['independent_images']:,} independent ones" if "independent_images" in metrics else ""
     )
     return [("expect", f"{ends}{independent} (90% interval, classes counting alike)")]
+
+
+def _of_a_detector(metrics: dict[str, float]) -> list[tuple[str, str]]:
+    """Return the summary's rows for a detector of defects, and none for any other model."""
+    rows = []
+    if "auroc" in metrics:
+        pixels = f", and {metrics['pixel_auroc']:.3f} over pixels" if "pixel_auroc" in metrics else ""
+        rows.append(("AUROC", f"{metrics['auroc']:.3f} over images{pixels}"))
+    if "threshold" in metrics:
+        basis = f"from {metrics['independent_images']:,} independent good images"
+        rows.append(
+            ("threshold", f"{metrics['threshold']:.3f} for {metrics['false_alarm_rate']:.1%} false alarms, {basis}")
+        )
+    return rows
 
 
 def _figures(metrics: dict[str, float]) -> list[tuple[str, str]]:

@@ -4,6 +4,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from fewshot_gp.models.anomaly.p_values import images_needed
+from fewshot_gp.saved import finds_defects
+
 # Below this accuracy, or with an interval wider than this, more labels are the usual remedy.
 _GOOD_ACCURACY = 0.9
 _WIDE_INTERVAL = 0.15
@@ -18,6 +21,8 @@ def verdict(metrics: Mapping[str, float], model: Mapping[str, Any], place: str, 
         place: The run's folder, as a command would name it.
         doubted_labels: The number of training images that look mislabelled.
     """
+    if finds_defects(model):
+        return inspection_verdict(metrics, place)
     is_episodic = "backbone" in model["settings"]
     advice = []
     if doubted_labels:
@@ -30,6 +35,22 @@ def verdict(metrics: Mapping[str, float], model: Mapping[str, Any], place: str, 
             advice.append("More labelled images would show more exactly how good it is.")
     advice.append(_how_to_use(model, is_episodic, place))
     return [" ".join(_how_good(metrics, is_episodic)), " ".join(advice)]
+
+
+def inspection_verdict(metrics: Mapping[str, float], place: str) -> list[str]:
+    """Return two short paragraphs on a detector with these `metrics`: how good it is, and how to use it at `place`."""
+    sentences = []
+    if "catches" in metrics:
+        sentences.append(f"It caught {metrics['catches']:.0%} of {metrics['bad_images']:,} defective test images.")
+    if "false_alarms" in metrics:
+        sentences.append(f"It flagged {metrics['false_alarms']:.0%} of {metrics['good_images']:,} good test images.")
+    needed = images_needed(metrics["false_alarm_rate"])
+    advice = "" if metrics["independent_images"] >= needed else f"Give it {needed} good images or more, if you can. "
+    command = f"fewshot-gp predict {shlex.quote(place)} NEW_IMAGES --out answers.html"
+    return [
+        " ".join(sentences) or "There are no test images, so the model has not been measured.",
+        f"{advice}To inspect new images, run: {command}",
+    ]
 
 
 def _how_good(metrics: Mapping[str, float], is_episodic: bool) -> list[str]:

@@ -3,6 +3,8 @@
 from fewshot_gp.saved.files import (
     FORMAT_VERSION,
     copy_model,
+    finds_defects,
+    gives_several_labels,
     model_folder,
     read_description,
     require_room,
@@ -14,6 +16,8 @@ __all__ = [
     "FORMAT_VERSION",
     "SavedModel",
     "copy_model",
+    "finds_defects",
+    "gives_several_labels",
     "model_folder",
     "read_description",
     "require_room",

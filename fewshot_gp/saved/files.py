@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,16 @@ def read_description(folder: Path) -> dict[str, Any]:
     if not (folder / _DESCRIPTION).is_file():
         raise FewShotError(f"{folder} is not a saved model: it has no {_DESCRIPTION}. Give a run's model/ folder.")
     return read_versioned(folder / _DESCRIPTION, FORMAT_VERSION)
+
+
+def finds_defects(description: Mapping[str, Any]) -> bool:
+    """Return whether the model with this `description` is a detector of defects, and not a classifier."""
+    return "false_alarm_rate" in description.get("settings", {})
+
+
+def gives_several_labels(description: Mapping[str, Any]) -> bool:
+    """Return whether the model with this `description` may give an image several labels."""
+    return description.get("predictor") == "gp_multi_label"
 
 
 def require_whole(folder: Path) -> None:

@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+import fewshot_gp.models.anomaly.gp_detector
+import fewshot_gp.models.anomaly.neighbours
 import fewshot_gp.models.baselines.frozen.clip_lora
 import fewshot_gp.models.cdkt.predictor
 import fewshot_gp.models.ensemble.named

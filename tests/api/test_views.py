@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from fewshot_gp import ImageClassifier, embed
@@ -18,18 +17,6 @@ from tests import fakes
 from tests.commands import metrics, table
 
 STRIPES = ("across", "down")
-
-
-@pytest.fixture(scope="module")
-def dino(tmp_path_factory):
-    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
-
-    folder = tmp_path_factory.mktemp("dino")
-    torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=48, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.1)
-    Dinov2Model(config).save_pretrained(folder)
-    BitImageProcessor(size={"shortest_edge": 28}, crop_size=28).save_pretrained(folder)
-    return f"hf:{folder}"
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from fewshot_gp.methods import METHODS
+from fewshot_gp.methods import METHODS, AnomalyMethod
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.config_files import read_arguments, shipped_names
 from fewshot_gp.runs.csv_log import read_training_logs
@@ -47,10 +47,15 @@ QUICK_KEYS = {
 }
 
 
-@pytest.mark.parametrize("config", shipped_names())
+def method_of(config):
+    return read_arguments(["-c", config])[0].content.get("method", "gp_ensemble")
+
+
+# tests/runs/test_inspection.py runs the others.
+@pytest.mark.parametrize("config", [x for x in shipped_names() if not issubclass(METHODS[method_of(x)], AnomalyMethod)])
 @pytest.mark.slow
 def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_name, every_root):
-    method = read_arguments(["-c", config])[0].content.get("method", "gp_ensemble")
+    method = method_of(config)
     episodic = issubclass(METHODS[method], EpisodicMethod)
     if episodic:
         args = [*CDKT, "--config", config, *QUICK]
@@ -91,7 +96,7 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
 
 def test_every_method_has_an_overlay():
     overlays = {Path(name).stem for name in shipped_names() if name.startswith("methods/")}
-    assert overlays == METHODS.keys() - {"cdkt", "gp_ensemble"}
+    assert overlays == METHODS.keys() - {"cdkt", "gp_ensemble", "gp_anomaly"}
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from fewshot_gp.api.answers import Answer
 from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.explaining import heat
 from fewshot_gp.api.explaining.pages import Thumbnails, macros
-from fewshot_gp.api.heads import Head, SupportHead
+from fewshot_gp.api.heads import Head, KnownSharesHead, SupportHead
 from fewshot_gp.api.image_model import ImageModel
 from fewshot_gp.data.folders import ImageInput, as_items
 from fewshot_gp.encoders.frozen import FrozenEncoder
@@ -90,6 +90,7 @@ def can_explain(model: SavedModel) -> bool:
 def _contributions(model: SavedModel, head: Head, encoded: list[Tensor], label: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return what each encoder and labelled row adds to a class's mean [E, N], the prior's part, and the labels [N]."""
     gp: Any = model.predictor
+    head = head.inner if isinstance(head, KnownSharesHead) else head
     if isinstance(head, SupportHead):
         parts, prior = gp.contributions(head.tasks(), gp.embed(encoded[0]), label)
         return parts, prior, head.labels

@@ -26,7 +26,8 @@ _IN_A_NOTEBOOK = 48  # The most answers or classes that a notebook shows.
 _OF_A_CLASS = 6  # The most labelled images that it shows of one class.
 
 
-def _data(picture: Image.Image, side: int) -> str:
+def data_url(picture: Image.Image, side: int) -> str:
+    """Return a `picture` as the data URL of a JPEG whose longer side is at most `side`."""
     picture = picture.copy()
     picture.thumbnail((side, side))
     stream = io.BytesIO()
@@ -42,7 +43,8 @@ class Thumbnails:
         examples: The file of each labelled image that was asked for, or None if it is missing.
     """
 
-    def __init__(self, scans: Scans, example_files: ExampleFiles) -> None:
+    def __init__(self, scans: Scans, example_files: ExampleFiles, side: int = _SMALL) -> None:
+        self.side = side
         self.scans = scans
         self.example_files = example_files
         self.files: set[Path] = set()
@@ -62,11 +64,11 @@ class Thumbnails:
         path = Path(name)
         if path not in self._made:
             try:
-                picture = read_image(path, read_header(path, self.scans).reduction(_SMALL), self.scans)
+                picture = read_image(path, read_header(path, self.scans).reduction(self.side), self.scans)
             except (UnreadableImage, OSError):
                 self._made[path] = None
             else:
-                self._made[path] = _data(picture, _SMALL)
+                self._made[path] = data_url(picture, self.side)
                 self.files.add(path)
         return self._made[path]
 
@@ -78,7 +80,7 @@ def _lit(image: Image.Image, heat_map: np.ndarray) -> str:
     heat = np.asarray(Image.fromarray(np.float32(heat_map)).resize(image.size, Image.Resampling.BILINEAR))
     light = (1.5 * heat).clip(0, 1)[..., None]
     dimmed = 0.25 * np.asarray(image.convert("L"))[..., None] + (10, 15, 45)
-    return _data(Image.fromarray((light * np.asarray(image) + (1 - light) * dimmed).astype(np.uint8)), _LARGE)
+    return data_url(Image.fromarray((light * np.asarray(image) + (1 - light) * dimmed).astype(np.uint8)), _LARGE)
 
 
 def macros(thumbnails: Thumbnails) -> Any:
@@ -87,7 +89,7 @@ def macros(thumbnails: Thumbnails) -> Any:
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.globals.update(thumbnail=thumbnails.of_file, each_way=_EACH_WAY)
     environment.globals.update(example_thumbnail=thumbnails.of_example, record_named=thumbnails.example_files.named)
-    environment.globals.update(large=functools.partial(_data, side=_LARGE), lit=_lit, name_of=lambda x: Path(x).name)
+    environment.globals.update(large=functools.partial(data_url, side=_LARGE), lit=_lit, name_of=lambda x: Path(x).name)
     return environment.get_template("pages.html.jinja").module
 
 

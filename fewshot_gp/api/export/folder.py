@@ -6,6 +6,7 @@ from fewshot_gp._util.destinations import require_outside_models, require_writab
 from fewshot_gp._util.files import atomic
 from fewshot_gp._util.output_record import real_path
 from fewshot_gp.api.image_model import ImageModel
+from fewshot_gp.api.inspection.inspector import Inspector
 from fewshot_gp.errors import FewShotError
 
 
@@ -19,7 +20,7 @@ def require_new_folder(out: Path) -> None:
         raise FewShotError(f"{out} is not empty. With --with_encoders, give a new folder as --out.")
 
 
-def save_with_encoders(model: ImageModel, out: Path) -> None:
+def save_with_encoders(model: ImageModel | Inspector, out: Path) -> None:
     """Save the model and its encoders in the new folder `out`."""
     require_new_folder(out)
     if out.is_dir():  # It may be a mounted volume, which cannot be replaced by a rename.

@@ -110,7 +110,7 @@ class Encoders(nn.Module):
         return [encoder.image_features(by_step[id(encoder.preprocess)]) for encoder in self.encoders] or list(inputs)
 
 
-def _quantised(network: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
+def quantised(network: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
     """Return the large weights of the usual layers by name, each as int8 values and one scale for each output.
 
     Any other matrix stays as it is, since its first axis may be the input's, as in CLIP's last projection.
@@ -145,7 +145,7 @@ class Graph(nn.Module):
         self.judge = judge_of(model, head)
         self.trained = model.predictor if isinstance(model.predictor, nn.Module) else None
         self.decisions = Decisions(head.held_out, policy)
-        self.quantised = _quantised(encoders) if int8 else {}
+        self.quantised = quantised(encoders) if int8 else {}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return one image's probabilities, variance, whether to abstain, and conformal set, as `Decisions` does.

@@ -3,7 +3,8 @@
 import json
 import logging
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -86,15 +87,8 @@ def write(model: "ir.Model", classes: list[str], out: Path, cases: Sequence[tupl
     Raises:
         FewShotError: If the model is too large for one file, or its answers differ widely. No file is then kept.
     """
-    import onnx_ir as ir
-
-    size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value is not None)
-    if size > _MOST_BYTES:
-        raise FewShotError(f"The model takes {size / 2**30:.1f} GiB, and one ONNX file holds 2. Try 8-bit weights.")
-    model.metadata_props.update(classes=json.dumps(classes), format_version=str(FORMAT_VERSION))
-    with as_output(out).writing() as scratch:
-        scratch.write_bytes(ir.to_proto(model).SerializeToString())
-        found = _compare(scratch, classes, cases)
+    with writing(model, classes, out) as session:
+        found = _compare(session, classes, cases)
         if not found.difference < _BROKEN:
             raise FewShotError(f"The exported model's answers differ too much, so it was not kept: it gives {found}.")
     if found.same_label < _SAME_LABEL or found.difference >= _DIFFERENCE:
@@ -102,10 +96,22 @@ def write(model: "ir.Model", classes: list[str], out: Path, cases: Sequence[tupl
     return found
 
 
-def _compare(file: Path, classes: list[str], cases: Sequence[tuple[Any, Answer]]) -> Agreement:
+@contextmanager
+def writing(model: "ir.Model", classes: list[str], out: Path) -> Iterator[Any]:
+    """Yield a session that runs a converted `model` of these `classes`, and keep it as `out` if all goes well."""
+    import onnx_ir as ir
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value is not None)
+    if size > _MOST_BYTES:
+        raise FewShotError(f"The model takes {size / 2**30:.1f} GiB, and one ONNX file holds 2. Try 8-bit weights.")
+    model.metadata_props.update(classes=json.dumps(classes), format_version=str(FORMAT_VERSION))
+    with as_output(out).writing() as scratch:
+        scratch.write_bytes(ir.to_proto(model).SerializeToString())
+        yield onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
+
+
+def _compare(session: Any, classes: list[str], cases: Sequence[tuple[Any, Answer]]) -> Agreement:
     rows = []
     for read, answer in progress("Checking", "image", cases):
         probabilities, _, abstain, in_set = session.run(None, {"image": np.asarray(read())})

@@ -13,7 +13,7 @@ from fewshot_gp.data.image_set import STAGES, ImageSet
 from fewshot_gp.data.outliers import UNKNOWN, match_classes
 from fewshot_gp.data.own.duplicates import Finding, Screened, find_near_copies, without_copies
 from fewshot_gp.data.own.joining import joined, read_listings
-from fewshot_gp.data.own.layouts import Classes, Listing
+from fewshot_gp.data.own.layouts import ONE_CLASS_ADVICE, Classes, Listing
 from fewshot_gp.data.screening import Screen, content_key
 from fewshot_gp.errors import FewShotError, listing, suggestion
 
@@ -205,7 +205,7 @@ def _stages_by_image(found: Listing) -> dict[str, Classes]:
 def _require_two_classes(classes: set[str], place: str) -> None:
     if len(classes) < 2:
         found = f"only the class {min(classes)}" if classes else "no readable images"
-        raise FewShotError(f"{place} has {found}. Give at least two classes.")
+        raise FewShotError(f"{place} has {found}. Give at least two classes. {ONE_CLASS_ADVICE}")
 
 
 def _image_sets(screened: Screened, names: Sequence[str], groups: Mapping[Path, str]) -> dict[str, ImageSet]:

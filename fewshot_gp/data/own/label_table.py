@@ -45,7 +45,7 @@ _NO_LABELS = {
     *("text", "caption", "prompt"),
 }
 # A file with at least two of these headings was written by the `predict` command.
-_OF_PREDICT = {"confidence", "uncertainty", "abstain", "label2", "calibrated", "guess"}
+_OF_PREDICT = {"confidence", "uncertainty", "abstain", "label2", "calibrated", "guess", "pvalue"}
 # The columns in which `predict` names one class.
 _PREDICTED_CLASS = re.compile(r"guess|label\d+")
 _SET_SEPARATOR = " | "

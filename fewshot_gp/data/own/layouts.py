@@ -28,6 +28,7 @@ _OUTER_LABEL_FILES = (*FIFTYONE_FILES, "labels.csv", "labels.xlsx")
 _CLASS_OR_SPLIT = ("train", "valid")
 _UNLABELLED = "images that nobody has labelled (if it is a class, rename it)"
 _MASKS = "segmentation masks, which are not photographs"
+ONE_CLASS_ADVICE = "To find defects from good images alone, use --config gp_anomaly.yaml, or AnomalyDetector in Python."
 _HOW_TO_CHECK = "Correct a row's label, or put an x into its column checked (add that column if it is not there)."
 
 
@@ -369,6 +370,7 @@ def _no_classes(root: Path) -> FewShotError:
     return FewShotError(
         f"{root} has no folders with images in them. Put each class's images into a folder of its name, "
         f"or give a CSV file with the columns path and label{f', such as {tables[0]}' if tables else ''}."
+        + (f" {ONE_CLASS_ADVICE}" if images_in(root) else "")
     )
 
 

@@ -8,11 +8,14 @@ let edited;
 
 function classRow({ name }) {
   const button = make("button", { ariaLabel: `Rename, merge or delete ${name}`, onclick: () => edit(name) }, "Edit");
-  return make("li", {}, make("kbd"), make("span", { className: "name" }, name), button, make("span", { className: "number" }));
+  const share = make("span", { className: "share", title: "Its share of all photos, as a 90% interval" });
+  return make("li", {}, make("kbd"), make("span", { className: "name" }, name), button, share, make("span", { className: "number" }));
 }
 
-function updateRow(row, { digit, count }) {
+function updateRow(row, { name, digit, count }) {
+  const share = shared.status.shares.find((own) => own.name === name);
   row.firstChild.textContent = digit;
+  row.querySelector(".share").textContent = share ? `${Math.floor(100 * share.low)}–${Math.ceil(100 * share.high)}%` : "";
   row.lastChild.textContent = number(count);
 }
 

@@ -236,7 +236,9 @@ def calibrate(evidence: Evidence) -> tuple[dict[str, float], HeldOut]:
             held_out = HeldOut(variance=Sample.of(evidence.variances))
     else:
         z, labels, weights = evidence.rows
-        held_out = HeldOut.of(averaged(math.exp(mean) * z, spread), labels, evidence.variances, weights)
+        probabilities = averaged(math.exp(mean) * z, spread)
+        held_out = HeldOut.of(probabilities, labels, evidence.variances, weights)
+        held_out = held_out.with_predictions(probabilities, labels, weights)
         held_out = held_out._replace(is_pessimistic=1 / summary["few"] < _FEWEST_SHOTS_FOR_STRONG_FOLDS)
     link = {"power": float(power_at(mean, evidence.width)), "width": evidence.width, "spread": spread}
     return link, held_out._replace(accuracy=(right, wrong))

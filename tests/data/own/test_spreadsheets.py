@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 
 from fewshot_gp._util.rewritten import is_rewritten
-from fewshot_gp.api.answers import Answer
+from fewshot_gp.api.answers import Answer, AnswerColumns
 from fewshot_gp.api.writing import holds_answers, write_csv, write_workbook
 from fewshot_gp.data.own.duplicates import COPY, Finding
 from fewshot_gp.data.own.joining import read_listings
@@ -69,7 +69,7 @@ def answers(names, examples=()):
 def predictions(guesses, classes, examples=()):
     """Returns the rows that `predict` writes, all checked."""
     found = answers(zip(files(len(guesses)), guesses, strict=True), examples)
-    write_csv(found, text := io.StringIO(), 1, len(examples), classes)
+    write_csv(found, text := io.StringIO(), AnswerColumns(1, len(examples), classes))
     return [row | {"checked": "x"} for row in csv.DictReader(io.StringIO(text.getvalue()))]
 
 
@@ -217,7 +217,7 @@ def test_a_damaged_workbook_is_explained():
 def test_answers_in_a_workbook_are_text_and_can_be_corrected():
     names = ["007", "7", "1-2", "=1+1", "'=a", "héron", "tile_x0041_y", "TRUE"]
     file = Path("out.xlsx")
-    write_workbook(answers(zip(files(len(names)), names, strict=True)), file, 1, 0, names)
+    write_workbook(answers(zip(files(len(names)), names, strict=True)), file, AnswerColumns(1, 0, names))
     workbook = openpyxl.load_workbook(file)
     header, *rows = workbook.active.rows
     assert {(row[1].data_type, row[1].number_format, row[2].value) for row in rows} == {("s", "@", 0.9)}

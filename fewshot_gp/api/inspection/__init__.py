@@ -1,0 +1,1 @@
+"""Finding defects from good images alone: what `AnomalyDetector` and the commands share."""

@@ -1,0 +1,220 @@
+"""What the commands that answer images do with each kind of saved model."""
+
+import logging
+import re
+from abc import ABC, abstractmethod
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+from typing_extensions import override
+
+from fewshot_gp.api.answers import Answer, AnswerColumns
+from fewshot_gp.api.classifier import ImageClassifier
+from fewshot_gp.api.explaining.sheet import Sheet, contact_sheet
+from fewshot_gp.api.image_model import ImageModel
+from fewshot_gp.api.inspection.answers import Inspection, InspectionColumns
+from fewshot_gp.api.inspection.inspector import Inspector, describe_threshold
+from fewshot_gp.api.inspection.pages import inspection_sheet
+from fewshot_gp.api.options import ImageOptions
+from fewshot_gp.api.writing import Columns, in_order
+from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.saved import finds_defects, gives_several_labels, model_folder, read_description
+
+log = logging.getLogger(__name__)
+
+
+def encoder_names(words: list[str] | None) -> list[str]:
+    """Return the names in the `words` of `--encoders`, which may also be written as `[first, second]`."""
+    return [name.strip() for word in words or () for name in word.strip("[]").split(",")]
+
+
+def is_detector(folder: Path) -> bool:
+    """Return whether the saved model in `folder`, or that of the run there, finds defects."""
+    return finds_defects(read_description(model_folder(folder)))
+
+
+def refuse_options(options: Namespace, names: Iterable[str], model: str) -> None:
+    """Refuse any of the options with these `names` that was given, since the `model` has no use for it."""
+    given = [f"--{name}" for name in names if getattr(options, name, None) not in (None, False)]
+    if given:
+        raise FewShotError(f"{listing(given)} cannot be used with {model}. Leave that out.")
+
+
+def require_classifier(folder: Path, command: str) -> None:
+    """Refuse the saved model in `folder` unless it gives each image one class, as the `command` needs."""
+    description = read_description(model_folder(folder))
+    if finds_defects(description) or gives_several_labels(description):
+        raise FewShotError(f"{command} needs a model that gives each image one class, and not {description['method']}.")
+
+
+def parsed_shares(words: list[str] | None) -> dict[str, float] | None:
+    """Return the shares in the `words` of `--shares`, such as `healthy=0.8` or `rust=15%`, or None without any."""
+    if not words:
+        return None
+    shares = {}
+    for word in words:
+        for pair in re.split(r"(?<=[\d%]),\s*(?=.*=)", word.rstrip(",")):
+            found = re.fullmatch(r"(.+)=\s*(\d*\.?\d+)(%?)", pair)
+            if found is None or found[1] in shares:
+                raise FewShotError(f"--shares takes each class once, as in healthy=0.8 rust=0.2, and not {word}.")
+            shares[found[1]] = float(found[2]) / (100 if found[3] else 1)
+    return shares
+
+
+def ready_model(folder: Path, encoders: list[str] | None, support: list[Path] | None, **options: Any) -> ImageModel:
+    """Open a saved classifier for a command.
+
+    Args:
+        folder: The model's folder, or that of its run.
+        encoders: The words of `--encoders`, if it was given.
+        support: An episodic model's class folders or label files.
+        **options: Those of `ImageClassifier`.
+    """
+    classifier = ImageClassifier.load(folder, encoder_names(encoders), lazy=True, **options)
+    if classifier.is_episodic and support is None:
+        raise FewShotError("An episodic model takes its classes from --support: class folders, or a CSV file.")
+    if support is not None and not classifier.is_episodic:
+        raise FewShotError(
+            "--support is for episodic models, and this one has its classes. Remove it, or train on those images."
+        )
+    return classifier.model if support is None else classifier.fit(support).model
+
+
+def ready_detector(options: Namespace, **reading: Any) -> Inspector:
+    """Open the saved detector that a command's `options` name. `reading` are arguments of `AnomalyDetector.load`."""
+    refuse_options(
+        options, ("support", "together", "coverage", "abstain_rate", "max_error", "shares"), "a detector of defects"
+    )
+    chosen = ImageOptions.of(encoder_names(options.encoders), **reading)
+    return Inspector.load(options.model, chosen).with_rate(options.false_alarm_rate)
+
+
+def reading_options(options: Namespace) -> dict[str, Any]:
+    """Return those of a command's `options` that say how a saved model reads images."""
+    names = "device", "batch_size", "cache_dir", "skip_unreadable", "precision", "plane"
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
+
+
+class Job(ABC):
+    """A saved model with the options of a command, which answers images.
+
+    Attributes:
+        options: The parsed command line.
+        columns: How the answers are written.
+        orders: For each value of `--sort` that sorts finished answers, the key of `in_order`.
+    """
+
+    options: Namespace
+    columns: Columns[Any]
+    orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]]
+
+    @abstractmethod
+    def answers(self, images: Iterable[Any], quick_start: bool = False) -> Iterator[Any]:
+        """Yield an answer for each of the `images`. With `quick_start` there are so few that starting takes longest."""
+
+    @abstractmethod
+    def needs_a_look(self, answer: Any) -> bool:
+        """Return whether a person should look at the image of an `answer`."""
+
+    @abstractmethod
+    def page(self, answers: Iterable[Any]) -> Sheet:
+        """Return the page of those `answers` that most need a look."""
+
+    @abstractmethod
+    def summary(self, answered: int, flagged: int) -> str:
+        """Return a sentence on so many `answered` images, of which so many were `flagged` for a look."""
+
+    def sorted(self, answers: Iterable[Any]) -> Iterable[Any]:
+        """Return the `answers` in the order that `--sort` asks for."""
+        order = self.orders.get(self.options.sort)
+        return answers if order is None else in_order(answers, order)
+
+
+class Classifying(Job):
+    """The job of a model that gives each image one class."""
+
+    orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]] = {
+        "uncertainty": lambda answer: (-answer.uncertainty, -(answer.variance or 0)),
+        "confidence": lambda answer: (answer.confidence, 0),
+    }
+
+    def __init__(self, options: Namespace) -> None:
+        refuse_options(options, ["false_alarm_rate"], "a classifier")
+        if options.sort == "score":
+            raise FewShotError("--sort score is for a detector of defects. Sort by uncertainty or confidence.")
+        self.options = options
+        self.model = ready_model(options.model, options.encoders, options.support, **reading_options(options))
+        self.model = self.model.with_shares(parsed_shares(options.shares))
+        head = self.model.head
+        self.columns = AnswerColumns(
+            min(options.top, len(head.classes)), min(options.examples, len(head.images)), head.classes
+        )
+        if options.together:
+            log.info("The images are judged together, so each answer depends on the others: it is transductive.")
+
+    @override
+    def answers(self, images: Iterable[Any], quick_start: bool = False) -> Iterator[Answer]:
+        options = self.options
+        return self.model.stream(
+            images,
+            top=options.top,
+            examples=options.examples,
+            coverage=options.coverage,
+            abstain_rate=options.abstain_rate,
+            cache=not options.no_cache,
+            max_error=options.max_error,
+            together=options.together,
+            suggested_first=options.sort == "suggest",
+            quick_start=quick_start,
+        )
+
+    @override
+    def needs_a_look(self, answer: Answer) -> bool:
+        return answer.abstain
+
+    @override
+    def page(self, answers: Iterable[Answer]) -> Sheet:
+        options = self.options
+        policy = self.model.saved.policy.asked(options.coverage, options.abstain_rate, options.max_error)
+        return contact_sheet(self.model, answers, policy, options.cards, options.sort, options.together)
+
+    @override
+    def summary(self, answered: int, flagged: int) -> str:
+        return f"Labelled {answered:,} images, and abstained on {flagged:,}."
+
+
+class Inspecting(Job):
+    """The job of a model that finds defects."""
+
+    orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]] = {"score": lambda answer: (-answer.score, 0)}
+
+    def __init__(self, options: Namespace) -> None:
+        if options.sort not in (None, "score"):
+            raise FewShotError(f"--sort {options.sort} is for classifiers. A detector of defects sorts by score.")
+        self.options = options
+        self.model = ready_detector(options, **reading_options(options))
+        self.columns = InspectionColumns()
+        log.info(describe_threshold(self.model.detector, self.model.detector.alarm()))
+
+    @override
+    def answers(self, images: Iterable[Any], quick_start: bool = False) -> Iterator[Inspection]:
+        return self.model.stream(images)
+
+    @override
+    def needs_a_look(self, answer: Inspection) -> bool:
+        return answer.anomalous
+
+    @override
+    def page(self, answers: Iterable[Inspection]) -> Sheet:
+        return inspection_sheet(self.model, answers, self.options.cards)
+
+    @override
+    def summary(self, answered: int, flagged: int) -> str:
+        return f"Inspected {answered:,} images, and flagged {flagged:,}."
+
+
+def open_job(options: Namespace) -> Job:
+    """Open the saved model that a command's `options` name, whatever its kind."""
+    return Inspecting(options) if is_detector(options.model) else Classifying(options)
