@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fewshot_gp.api.inspection.pages import DefectMap
     from fewshot_gp.api.pile import Pile
     from fewshot_gp.api.shares import Shares
+    from fewshot_gp.api.tagging.answers import MultiLabelAnswer
     from fewshot_gp.encoders.settings import ReadingOptions
     from fewshot_gp.evaluation import (
         Accuracy,
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
         FeatureDataModule,
         GPAnomaly,
         GPEnsemble,
+        GPMultiLabel,
+        MultiLabelDataModule,
         method_class,
     )
     from fewshot_gp.records import Prediction
@@ -60,9 +63,12 @@ __all__ = [
     "GPAnomaly",
     "GPEnsemble",
     "GPEnsembleClassifier",
+    "GPMultiLabel",
     "ImageClassifier",
     "Inspection",
     "MaximumCalibrationError",
+    "MultiLabelAnswer",
+    "MultiLabelDataModule",
     "NegativeLogLikelihood",
     "Pile",
     "Prediction",
@@ -84,6 +90,7 @@ _NAMES_BY_MODULE = {
     "api.inspection.pages": ["DefectMap"],
     "api.pile": ["Pile"],
     "api.shares": ["Shares"],
+    "api.tagging.answers": ["MultiLabelAnswer"],
     "encoders.settings": ["ReadingOptions"],
     "evaluation": [
         "Accuracy",
@@ -102,6 +109,8 @@ _NAMES_BY_MODULE = {
         "EpisodicDataModule",
         "FeatureDataModule",
         "GPEnsemble",
+        "GPMultiLabel",
+        "MultiLabelDataModule",
         "method_class",
     ],
     "records": ["Prediction"],

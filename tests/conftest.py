@@ -188,6 +188,8 @@ def example_files(tiny_clip, data_root, monkeypatch):
     fakes.make_parts("new_parts/good", 2, 50)
     fakes.make_parts("new_parts/stained", 2, 60, stain=(0.3, 0.7))
     fakes.make_mvtec("mvtec/bottle")
+    fakes.make_spotted("leaves/labels.csv", 16)
+    fakes.make_spotted("leaves/test.csv", 8, 100)
     for number in range(3):
         fakes.save(fakes.picture(0, number), Path(f"more/herons/{number}.png"))
 

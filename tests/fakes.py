@@ -40,6 +40,27 @@ def make_swatches(folder, count=5, first=0, colours=COLOURS):
     return Path(folder)
 
 
+def spotted(labels, number):
+    """A grey picture with a square in the colour of each label."""
+    random = np.random.default_rng([number, *map(ord, "".join(labels))])
+    pixels = random.normal(120, 12, (32, 32, 3))
+    for label in labels:
+        top, left = divmod(list(COLOURS).index(label), 2)
+        pixels[16 * top : 16 * top + 16, 16 * left : 16 * left + 16] += random.normal(COLOURS[label], 15) - 120
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def make_spotted(file, count=24, first=0):
+    """A label file, beside images with each combination of red, green and blue squares. Returns each one's labels."""
+    file = Path(file)
+    labels = {}
+    for number in range(first, first + count):
+        own = [name for bit, name in enumerate(("blue", "green", "red")) if number >> bit & 1]
+        labels[save(spotted(own, number), file.parent / f"{number}.png")] = own
+    file.write_text("path,labels\n" + "".join(f"{path.name},{' | '.join(own)}\n" for path, own in labels.items()))
+    return labels
+
+
 def part(number, stain=None, size=(96, 96), colour=(230, 20, 20)):
     """A grey plate with a dark bar and a grain of its own. A stain's centre is given as shares of the sides."""
     random = np.random.default_rng(number)

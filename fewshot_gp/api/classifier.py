@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 
@@ -18,10 +19,16 @@ from fewshot_gp.api.learning import learn_ensemble
 from fewshot_gp.api.options import ImageOptions
 from fewshot_gp.api.shares import Shares
 from fewshot_gp.api.support import with_support
+from fewshot_gp.api.tagging.answers import MultiLabelAnswer
+from fewshot_gp.api.tagging.learning import admit, learn_tags, with_grid
+from fewshot_gp.api.tagging.pages import MultiLabelAnswers
+from fewshot_gp.api.tagging.tagger import Tagger
 from fewshot_gp.data.folders import ImageInput
 from fewshot_gp.data.own.given import by_label
+from fewshot_gp.data.own.tagged import TagListing, given_tagged, screened_tags
 from fewshot_gp.encoders.presets import DEFAULT_ENCODERS, PHOTO
 from fewshot_gp.errors import FewShotError
+from fewshot_gp.models.multi_label.predictor import MultiLabelPredictor
 
 if TYPE_CHECKING:
     from fewshot_gp.api.export.onnx_file import Agreement
@@ -41,6 +48,8 @@ class ImageClassifier:
         batch_size: The number of images that go through an encoder at once.
         cache_dir: The cache of the images' features, which the commands share.
         skip_unreadable: Whether to leave out labelled images that cannot be read, instead of stopping.
+        multi_label: Whether an image may have any number of labels. Each image then takes a list of labels, and its
+            answer is a `MultiLabelAnswer`.
         **reading: How images are read: `precision`, `reduce_jpegs`, `frame`, `pixel_range`, `bands` and `plane`, as
             `ReadingOptions` describes them.
 
@@ -61,6 +70,7 @@ class ImageClassifier:
         batch_size: int = 16,
         cache_dir: Place | None = None,
         skip_unreadable: bool = False,
+        multi_label: bool = False,
         **reading: Any,
     ) -> None:
         self.options = ImageOptions.of(
@@ -72,6 +82,9 @@ class ImageClassifier:
             skip_unreadable=skip_unreadable,
             **reading,
         )
+        self.multi_label = multi_label
+        if multi_label:
+            self.options = replace(self.options, encoders=with_grid(self.options.encoders))
         self._model: ImageModel | None = None
 
     @classmethod
@@ -92,6 +105,7 @@ class ImageClassifier:
         classifier = cls(encoders or (), **options)
         classifier._model = ImageModel.load(folder, classifier.options, lazy)
         classifier.options = classifier._model.options
+        classifier.multi_label = isinstance(classifier._model.saved.predictor, MultiLabelPredictor)
         return classifier
 
     @property
@@ -119,17 +133,24 @@ class ImageClassifier:
     @property
     def classes(self) -> list[str]:
         """The class names."""
-        return list(self.model.head.classes)
+        return Tagger(self.model).labels if self.multi_label else list(self.model.head.classes)
 
     @property
     def examples(self) -> list[str]:
         """The paths of the labelled images, as they were given."""
-        return [image.name for image in self.model.head.images]
+        return [image.name for image in self.model.example_files.records]
 
     @property
     def accuracy_interval(self) -> tuple[float, float]:
         """A 90% interval for the accuracy on new images like the labelled ones, with all classes counting alike."""
         return self.model.head.held_out.accuracy_interval()
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """For a model of several labels, the probability from which each label is given."""
+        if not self.multi_label:
+            raise FewShotError("Only a model with multi_label=True has a threshold for each label.")
+        return Tagger(self.model).thresholds
 
     def fit(
         self, images: Any = None, sentences: Any = None, *, labels: Any = None, classes: Iterable[str] = ()
@@ -140,7 +161,8 @@ class ImageClassifier:
             images: The labelled images, or with `labels` a list of images.
             sentences: A JSON file with sentences for each class, to use instead of the templates. The labels may also
                 stand here, as in scikit-learn's `fit(X, y)`.
-            labels: One label for each of the images.
+            labels: One label for each of the images. With `multi_label`, a list for each, which may be empty; or a
+                mapping such as `{"rust": 1, "scab": 0}`, in which a label that is left out is unknown.
             classes: Classes that are known by their names, and need no image.
 
         Returns:
@@ -156,7 +178,7 @@ class ImageClassifier:
         Args:
             images: The labelled images, of old or new classes, in any form that `fit` takes.
             sentences: A JSON file with sentences for each new class, if the model was fitted with sentences.
-            labels: One label for each of the images.
+            labels: One label for each of the images, or with `multi_label` a list for each.
             classes: New classes that are known by their names, and need no image.
 
         Returns:
@@ -164,7 +186,7 @@ class ImageClassifier:
         """
         return self._learn(images, sentences, labels, _new_names(classes, self.classes), keeps_images=True)
 
-    def predict(self, images: ImageInput | Iterable[ImageInput], **options: Any) -> list[Answer]:
+    def predict(self, images: ImageInput | Iterable[ImageInput], **options: Any) -> list[Any]:
         """Classify images, and return one `Answer` for each.
 
         Args:
@@ -174,6 +196,8 @@ class ImageClassifier:
         Returns:
             The answers, in the order of the images. A notebook shows them as a table with pictures.
         """
+        if self.multi_label:
+            return MultiLabelAnswers(self.stream(images, **options), Tagger(self.model))
         return Answers(self.stream(images, **options), self.model.scans, self.model.example_files)
 
     def stream(
@@ -189,7 +213,7 @@ class ImageClassifier:
         together: bool = False,
         suggested_first: bool = False,
         shares: Any = None,
-    ) -> Iterator[Answer]:
+    ) -> Iterator[Any]:
         """Classify any number of images, and yield their answers one at a time.
 
         Args:
@@ -208,6 +232,10 @@ class ImageClassifier:
         Returns:
             The answers. Memory stays flat, unless `together` or `suggested_first` needs all images' features at once.
         """
+        if self.multi_label:
+            if together or suggested_first or any(x is not None for x in (coverage, abstain_rate, max_error, shares)):
+                raise FewShotError("A model of several labels has its own thresholds, and takes no option but cache.")
+            return Tagger(self.model).stream(images, cache)
         return self.model.with_shares(shares).stream(
             images,
             top=top,
@@ -239,7 +267,9 @@ class ImageClassifier:
         require_labels_used(sample, found.labelled)
         return found
 
-    def explain(self, image: ImageInput | Answer, label: str | None = None, *, heat_map: bool = True) -> Explanation:
+    def explain(
+        self, image: ImageInput | Answer | MultiLabelAnswer, label: str | None = None, *, heat_map: bool = True
+    ) -> Explanation:
         """Show which labelled images, and which parts of an image, speak for its label.
 
         Args:
@@ -250,7 +280,9 @@ class ImageClassifier:
         Returns:
             The explanation, which a notebook shows with pictures.
         """
-        return explain_image(self.model, image, label, heat_map)
+        if self.multi_label:
+            return Tagger(self.model).explain(cast(Any, image), label, heat_map)
+        return explain_image(self.model, cast(Any, image), label, heat_map)
 
     def save(self, folder: Place, overwrite: bool = False, *, with_encoders: bool = False) -> None:
         """Write the model into a folder that `load` and the commands open.
@@ -276,7 +308,10 @@ class ImageClassifier:
             How well the file's answers agree with this model's.
         """
         from fewshot_gp.api.export.command import export  # torch's exporter is slow to import.
+        from fewshot_gp.api.export.taggers import export_tagger
 
+        if self.multi_label:
+            return export_tagger(Tagger(self.model), Path(file).expanduser(), int8, images)
         return export(self.model, Path(file).expanduser(), int8, images)
 
     def _repr_html_(self) -> str | None:
@@ -287,6 +322,9 @@ class ImageClassifier:
     def _learn(self, images: Any, sentences: Any, labels: Any, names: list[str], keeps_images: bool) -> Self:
         if labels is None and not isinstance(sentences, str | os.PathLike | None):
             labels, sentences = sentences, None
+        if self.multi_label:
+            self._model = self._learn_tags(images, labels, names, sentences, keeps_images).model
+            return self
         labelled = images if labels is None else by_label(images, labels)
         before = self._model
         if before is not None and before.is_episodic and not names:
@@ -295,6 +333,15 @@ class ImageClassifier:
             networks = self.options.networks() if before is None else before.networks
             self._model = learn_ensemble(self.options, networks, labelled, names, sentences, before, keeps_images)
         return self
+
+    def _learn_tags(self, images: Any, labels: Any, names: list[str], sentences: Any, keeps_images: bool) -> Tagger:
+        before = Tagger(self.model) if keeps_images else None
+        known = [] if before is None else before.labels
+        listed = TagListing() if images is None and names else given_tagged(images, labels, [*known, *names])
+        admit(len(listed.tags) + (0 if before is None else len(before.model.saved.images)))
+        screen = self.options.data.screen(None if before is None else before.model.saved.encoding)
+        networks = self.options.networks() if self._model is None else self._model.networks
+        return learn_tags(self.options, networks, screened_tags(listed, screen, known), names, sentences, before)
 
 
 def _new_names(classes: Iterable[str], known: list[str]) -> list[str]:

@@ -28,6 +28,7 @@ from fewshot_gp.images.reading import ImageFormat
 from fewshot_gp.images.scans import Range, Scans
 from fewshot_gp.models.anomaly.detector import Detector
 from fewshot_gp.models.episodic import EpisodicPredictor
+from fewshot_gp.models.predictor import FeaturePredictor
 from fewshot_gp.saved import SavedModel, model_folder
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class ImageModel:
         networks: Its frozen encoders.
         options: How the user wants images to be read and encoded.
         fitted_head: What turns features into probabilities. An episodic model has none until it gets a support set.
+            A model of several labels has none either, and a `Tagger` answers for it.
         folder: The absolute path that the model was loaded from, if it was loaded.
         support_range: The pixel range that an episodic model has taken from its support set, if any.
     """
@@ -75,7 +77,8 @@ class ImageModel:
             raise FewShotError(f"The model in {folder} holds its whole network, and takes no encoders.")
         networks = networks_of(saved, folder, options, lazy)
         options = replace(options, encoders=networks.names, templates=saved.templates or options.templates)
-        return cls(saved, networks, options, None if is_episodic else FittedHead(saved), folder.absolute())
+        head = FittedHead(saved) if isinstance(saved.predictor, FeaturePredictor) else None
+        return cls(saved, networks, options, head, folder.absolute())
 
     @property
     def is_episodic(self) -> bool:
@@ -90,6 +93,8 @@ class ImageModel:
     @property
     def head(self) -> Head:
         """What turns features into probabilities."""
+        if self.fitted_head is None and not self.is_episodic:
+            raise FewShotError("This needs a model that gives each image one class, and this one gives several labels.")
         if self.fitted_head is None:
             raise FewShotError("The model has no classes yet. Call fit with labelled images first.")
         return self.fitted_head
@@ -108,7 +113,8 @@ class ImageModel:
     @property
     def example_files(self) -> ExampleFiles:
         """What finds the labelled images on disk, to show them."""
-        return ExampleFiles(self.head.images, self.folder, self.scans.bands, self.scans.plane)
+        images = self.saved.images if self.fitted_head is None else self.fitted_head.images
+        return ExampleFiles(images, self.folder, self.scans.bands, self.scans.plane)
 
     def with_policy(self, abstain_rate: float | None, max_error: float | None) -> Self:
         """Return the model with another `abstain_rate` or `max_error` as its default. None keeps its own."""

@@ -30,7 +30,15 @@ def main(args: list[str] | None = None) -> None:
         from fewshot_gp.api.export.detectors import export_detector
         from fewshot_gp.api.export.folder import require_new_folder, save_with_encoders
         from fewshot_gp.api.export.onnx_file import as_output
-        from fewshot_gp.cli.jobs import is_detector, ready_detector, ready_model, refuse_options
+        from fewshot_gp.api.export.taggers import export_tagger
+        from fewshot_gp.cli.jobs import (
+            is_detector,
+            is_multi_label,
+            ready_detector,
+            ready_model,
+            ready_tagger,
+            refuse_options,
+        )
 
     with command(stopped="Stopped before the end. Nothing was written.", plugins=options.plugins):
         if options.with_encoders:
@@ -50,6 +58,13 @@ def main(args: list[str] | None = None) -> None:
                 save_with_encoders(detector, options.out)
             else:
                 export_detector(detector, options.out, options.int8, options.images)
+            return
+        if is_multi_label(options.model):
+            tagger = ready_tagger(options, device="cpu", cache_dir=options.cache_dir)
+            if options.with_encoders:
+                save_with_encoders(tagger.model, options.out)
+            else:
+                export_tagger(tagger, options.out, options.int8, options.images)
             return
         refuse_options(options, ["false_alarm_rate"], "a classifier")
         if options.with_encoders:

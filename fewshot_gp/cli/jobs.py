@@ -18,6 +18,9 @@ from fewshot_gp.api.inspection.answers import Inspection, InspectionColumns
 from fewshot_gp.api.inspection.inspector import Inspector, describe_threshold
 from fewshot_gp.api.inspection.pages import inspection_sheet
 from fewshot_gp.api.options import ImageOptions
+from fewshot_gp.api.tagging.answers import MultiLabelAnswer, MultiLabelColumns
+from fewshot_gp.api.tagging.pages import tag_sheet
+from fewshot_gp.api.tagging.tagger import Tagger
 from fewshot_gp.api.writing import Columns, in_order
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.saved import finds_defects, gives_several_labels, model_folder, read_description
@@ -33,6 +36,11 @@ def encoder_names(words: list[str] | None) -> list[str]:
 def is_detector(folder: Path) -> bool:
     """Return whether the saved model in `folder`, or that of the run there, finds defects."""
     return finds_defects(read_description(model_folder(folder)))
+
+
+def is_multi_label(folder: Path) -> bool:
+    """Return whether the saved model in `folder`, or that of the run there, gives an image several labels."""
+    return gives_several_labels(read_description(model_folder(folder)))
 
 
 def refuse_options(options: Namespace, names: Iterable[str], model: str) -> None:
@@ -89,6 +97,15 @@ def ready_detector(options: Namespace, **reading: Any) -> Inspector:
     )
     chosen = ImageOptions.of(encoder_names(options.encoders), **reading)
     return Inspector.load(options.model, chosen).with_rate(options.false_alarm_rate)
+
+
+def ready_tagger(options: Namespace, **reading: Any) -> Tagger:
+    """Open the saved model of several labels that a command's `options` name. `reading` are `ImageClassifier`'s."""
+    unused = "support", "together", "coverage", "abstain_rate", "max_error", "shares", "false_alarm_rate"
+    refuse_options(options, unused, "a model of several labels")
+    return Tagger(
+        ImageModel.load(options.model, ImageOptions.of(encoder_names(options.encoders), **reading), lazy=True)
+    )
 
 
 def reading_options(options: Namespace) -> dict[str, Any]:
@@ -215,6 +232,40 @@ class Inspecting(Job):
         return f"Inspected {answered:,} images, and flagged {flagged:,}."
 
 
+class Tagging(Job):
+    """The job of a model that gives an image several labels."""
+
+    orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]] = {
+        "uncertainty": lambda answer: (-answer.uncertainty, -answer.variance),
+        "confidence": lambda answer: (-len(answer.doubtful), -answer.variance),
+    }
+
+    def __init__(self, options: Namespace) -> None:
+        if options.sort not in (None, *self.orders):
+            raise FewShotError(f"--sort {options.sort} is not for several labels. Sort by uncertainty or confidence.")
+        self.options = options
+        self.model = ready_tagger(options, **reading_options(options))
+        self.columns = MultiLabelColumns(self.model.labels)
+
+    @override
+    def answers(self, images: Iterable[Any], quick_start: bool = False) -> Iterator[MultiLabelAnswer]:
+        return self.model.stream(images, not self.options.no_cache)
+
+    @override
+    def needs_a_look(self, answer: MultiLabelAnswer) -> bool:
+        return answer.abstain
+
+    @override
+    def page(self, answers: Iterable[MultiLabelAnswer]) -> Sheet:
+        return tag_sheet(self.model, answers, self.options.cards)
+
+    @override
+    def summary(self, answered: int, flagged: int) -> str:
+        return f"Labelled {answered:,} images, of which {flagged:,} need a look."
+
+
 def open_job(options: Namespace) -> Job:
     """Open the saved model that a command's `options` name, whatever its kind."""
-    return Inspecting(options) if is_detector(options.model) else Classifying(options)
+    if is_detector(options.model):
+        return Inspecting(options)
+    return Tagging(options) if is_multi_label(options.model) else Classifying(options)

@@ -8,11 +8,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
 from fewshot_gp.encoders.frozen import FrozenEncoder
+from fewshot_gp.encoders.shortcuts import every_token
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.gp.kernels import unit
 
@@ -20,6 +22,8 @@ _EARLY_DEPTHS = (1 / 6, 1 / 3)
 _MIDDLE_DEPTHS = (1 / 2, 2 / 3, 5 / 6, 11 / 12)
 _MEAN_WEIGHT = 0.7
 _GRID = 7
+_PLACES_A_SIDE = 5
+GRID_PLACES = _PLACES_A_SIDE**2
 
 
 class Tap(NamedTuple):
@@ -28,10 +32,12 @@ class Tap(NamedTuple):
     Attributes:
         modules: The modules to watch during a forward pass.
         read: Maps the first input and the output of each of the `modules` to D features of each of N images, [N, D].
+        reads_last_block: Whether it needs the last block's patches, on which a network may otherwise save work.
     """
 
     modules: list[nn.Module]
     read: Callable[[list[tuple[Tensor, Tensor]]], Tensor]
+    reads_last_block: bool = False
 
 
 def image_tower(network: nn.Module) -> Any:
@@ -171,8 +177,37 @@ def _patches(network: nn.Module) -> Tap:
     raise FewShotError("Patches are read from open_clip's own ResNets and vision transformers, and this is neither.")
 
 
+def _grid(network: nn.Module) -> Tap:
+    """Return the tap that gives a vision transformer's last patch tokens, pooled to 5 × 5, [images, 25 · width]."""
+    tower = image_tower(network)
+    blocks = transformer_blocks(tower)
+    if not blocks:
+        raise FewShotError("A grid is read from a vision transformer with one stack of blocks, and this is none.")
+    norms = [getattr(tower, name, None) for name in ("layernorm", "norm", "ln_post", "post_layernorm")]
+    norm = next((module for module in norms if isinstance(module, nn.LayerNorm)), None)
+
+    def read(seen: list[tuple[Tensor, Tensor]]) -> Tensor:
+        _, tokens = seen[0]
+        side = math.isqrt(tokens.shape[1])
+        patches = tokens[:, -side * side :].float()
+        patches = layer_norm(patches, [int(patches.shape[-1])]) if norm is None else norm(patches)
+        # The pooling is a product, since ONNX has no adaptive pooling.
+        return (torch.tensor(_pooling(side)).to(patches) @ patches).flatten(1)
+
+    return Tap([blocks[-1]], read, reads_last_block=True)
+
+
+def _pooling(side: int) -> np.ndarray:
+    """Return the matrix [25, side²] that averages a square of patches over 5 × 5 windows, which may overlap."""
+    windows = np.zeros((_PLACES_A_SIDE, side), np.float32)
+    for place, window in enumerate(windows):
+        window[place * side // _PLACES_A_SIDE : math.ceil((place + 1) * side / _PLACES_A_SIDE)] = 1
+    windows /= windows.sum(1, keepdims=True)
+    return np.kron(windows, windows)
+
+
 MIDDLE_LAYER_TAPS = {"layers": _layers, "centre": _centre, "early": _early}
-TAPS = MIDDLE_LAYER_TAPS | {"patches": _patches}
+TAPS = MIDDLE_LAYER_TAPS | {"patches": _patches, "grid": _grid}
 
 
 class Tapped:
@@ -246,5 +281,7 @@ class Tapped:
         with ExitStack() as hooks:
             for module in {module for tap in self._taps.values() for module in tap.modules}:
                 hooks.enter_context(module.register_forward_hook(keep, with_kwargs=True))
+            if any(tap.reads_last_block for tap in self._taps.values()):
+                hooks.enter_context(every_token())
             own = self._base.image_features(pixels)
         return {"": own} | {kind: tap.read([seen[x] for x in tap.modules]) for kind, tap in self._taps.items()}

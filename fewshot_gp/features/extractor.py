@@ -20,6 +20,7 @@ from fewshot_gp.features.encoding import CachedEncoder
 from fewshot_gp.features.feature_set import FeatureOrigin, FeatureSet
 from fewshot_gp.features.networks import Networks
 from fewshot_gp.features.stream import Batch, FeatureStream, encode_augmented, encode_crops, encode_images
+from fewshot_gp.images.augmentations import AUGMENTATIONS, Augmentation
 from fewshot_gp.images.digests import digest_files
 from fewshot_gp.images.reading import ImageRef
 from fewshot_gp.records import EncoderRecord, Features
@@ -110,7 +111,12 @@ class FeatureExtractor:
         rows = features.examples
         return replace(features, examples=rows._replace(views=self.views(images, rows.features.encoded)))
 
-    def views(self, images: Sequence[ImageRef], encoded: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
+    def views(
+        self,
+        images: Sequence[ImageRef],
+        encoded: Sequence[Tensor],
+        augmentations: Sequence[Augmentation] = AUGMENTATIONS,
+    ) -> tuple[Tensor, ...] | None:
         """Encode a few altered copies of each training image.
 
         Encoders that read text, and their taps, are the largest networks. They are shown the views only if there is no
@@ -119,6 +125,7 @@ class FeatureExtractor:
         Args:
             images: N readable images.
             encoded: Each encoder's features of any images, which show its width D.
+            augmentations: What makes each of the V copies.
 
         Returns:
             One tensor [N, V, D] for each encoder, where V is 0 if it was not shown the views. None without images.
@@ -128,7 +135,9 @@ class FeatureExtractor:
         skipped = text_encoders([encoder.name for encoder in self.encoders])
         shown = {number: encoder for number, encoder in enumerate(self.encoders) if number not in skipped}
         shown = shown or dict(enumerate(self.encoders))
-        found = encode_augmented(list(shown.values()), images, digest_files(images, self.options.workers))
+        found = encode_augmented(
+            list(shown.values()), images, digest_files(images, self.options.workers), augmentations
+        )
         by_number = dict(zip(shown, found, strict=True))
         return tuple(by_number.get(n, x.new_zeros(len(images), 0, x.shape[1])) for n, x in enumerate(encoded))
 

@@ -18,7 +18,7 @@ from fewshot_gp.encoders.shortcuts import AttentionByProducts
 from fewshot_gp.errors import brief
 from fewshot_gp.features.encoding import CachedEncoder
 from fewshot_gp.features.views import View, common_side, readers
-from fewshot_gp.images.augmentations import AUGMENTATIONS
+from fewshot_gp.images.augmentations import Augmentation
 from fewshot_gp.images.reading import ImageRef, UnreadableImage, image_digest
 
 log = logging.getLogger(__name__)
@@ -212,23 +212,27 @@ def encode_crops(
 
 
 def encode_augmented(
-    encoders: Sequence[CachedEncoder], paths: Sequence[ImageRef], digests: Sequence[bytes]
+    encoders: Sequence[CachedEncoder],
+    paths: Sequence[ImageRef],
+    digests: Sequence[bytes],
+    augmentations: Sequence[Augmentation],
 ) -> list[Tensor]:
-    """Encode each of the V `AUGMENTATIONS` of some training images. A run's processes take a share each.
+    """Encode V views of some training images. A run's processes take a share each.
 
     Args:
         encoders: The encoders, which share their settings.
         paths: N images, all of which must be readable.
         digests: The SHA-256 of each file.
+        augmentations: What makes each view.
 
     Returns:
         One tensor [N, V, D] for each encoder.
     """
     plain = _own_views(encoders, paths, digests)
-    views = [view.augmented(augmentation) for view in plain for augmentation in AUGMENTATIONS]
+    views = [view.augmented(augmentation) for view in plain for augmentation in augmentations]
     with AttentionByProducts():
         encoded = _encode_views(encoders, views)
-    return [x.unflatten(0, (len(paths), len(AUGMENTATIONS))) for x in encoded]
+    return [x.unflatten(0, (len(paths), len(augmentations))) for x in encoded]
 
 
 def _own_views(encoders: Sequence[CachedEncoder], paths: Sequence[ImageRef], digests: Sequence[bytes]) -> list[View]:

@@ -13,6 +13,8 @@ from fewshot_gp.methods.episodic_data import EpisodicDataModule
 from fewshot_gp.methods.feature_data import FeatureDataModule
 from fewshot_gp.methods.frozen import FrozenFeatureMethod
 from fewshot_gp.methods.gp_ensemble import GPEnsemble
+from fewshot_gp.methods.multi_label import GPMultiLabel
+from fewshot_gp.methods.multi_label_data import MultiLabelDataModule
 from fewshot_gp.methods.transductive import TransductiveEnsemble
 from fewshot_gp.models.baselines import BASELINES
 
@@ -28,13 +30,15 @@ __all__ = [
     "FrozenFeatureMethod",
     "GPAnomaly",
     "GPEnsemble",
+    "GPMultiLabel",
     "Method",
+    "MultiLabelDataModule",
     "method_class",
 ]
 
 METHODS: dict[str, type[Method]] = {
     method.name: method
-    for method in (GPEnsemble, CDKT, TransductiveEnsemble, CLIPLoRA, GPAnomaly, PatchCore, AnomalyDINO)
+    for method in (GPEnsemble, CDKT, TransductiveEnsemble, CLIPLoRA, GPMultiLabel, GPAnomaly, PatchCore, AnomalyDINO)
 }
 """The LightningModules, by the name that a config's `method` key gives."""
 

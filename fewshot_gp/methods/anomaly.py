@@ -1,9 +1,7 @@
 """The detectors of defects as LightningModules. The methods themselves are in `models/anomaly/`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
-from pytorch_lightning import Trainer
 from typing_extensions import override
 
 from fewshot_gp._util import ranks
@@ -11,23 +9,22 @@ from fewshot_gp.api.inspection.answers import Inspection
 from fewshot_gp.api.inspection.inspector import Inspector
 from fewshot_gp.api.inspection.learning import fit_detector, require_learnable
 from fewshot_gp.api.options import ImageOptions
-from fewshot_gp.encoders.presets import PHOTO
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.evaluation.anomaly_metrics import Tested, measure_detector
 from fewshot_gp.evaluation.boards import Measurements
 from fewshot_gp.evaluation.callback import log_figures
 from fewshot_gp.features.networks import Networks
 from fewshot_gp.images.reading import UnreadableImage
-from fewshot_gp.methods.anomaly_data import AnomalyDataModule, AnomalyNeeds, PartsBatch
-from fewshot_gp.methods.base import Method, require_supported
+from fewshot_gp.methods.anomaly_data import AnomalyDataModule, PartsBatch
+from fewshot_gp.methods.image_files import ImageFileMethod
 from fewshot_gp.models.anomaly.detector import FALSE_ALARM_RATE, Detector
 from fewshot_gp.models.anomaly.gp_detector import GPDetector
 from fewshot_gp.models.anomaly.neighbours import AnomalyDINODetector, PatchCoreDetector
 from fewshot_gp.saved import SavedModel
 
 
-class AnomalyMethod(Method):
-    """A method that finds defects. It is fitted in one step, whatever `max_epochs` is.
+class AnomalyMethod(ImageFileMethod):
+    """A method that finds defects.
 
     Args:
         detector: One that has its settings, and has learnt nothing.
@@ -37,92 +34,20 @@ class AnomalyMethod(Method):
     """
 
     data_class = AnomalyDataModule
-    trainer_defaults: ClassVar[dict[str, Any]] = {"max_epochs": 1, "log_every_n_steps": 1}
-    shares_fit = False
 
     def __init__(self, detector: Detector) -> None:
         super().__init__()
-        self.automatic_optimization = False
         self.tested: list[Tested] = []
         self._blank = detector
-        self._networks: Networks | None = None
         self._inspector: Inspector | None = None
-
-    @property
-    def data(self) -> AnomalyDataModule:
-        """The DataModule that was loaded last."""
-        return self._data
 
     def inspector(self) -> Inspector:
         """Return the fitted model with its encoder."""
         model = self.saved_model()
-        if self._inspector is None or self._inspector.saved is not model:
-            if self._networks is None:
-                options = ImageOptions.of([encoder.name for encoder in model.encoders], device=str(self._fitted_device))
-                self._networks = Networks(options.encoders, options.data.cache_dir, expected=model.encoders)
-            else:
-                options = self._options(self._fitted_device)
-            self._inspector = Inspector(model, self._networks, options)
+        networks, options = self._encoders()
+        if self._inspector is None or self._inspector.saved is not model or self._inspector.networks is not networks:
+            self._inspector = Inspector(model, networks, options)
         return self._inspector
-
-    def forward(self, images: Any) -> list[Inspection]:
-        """Return the fitted model's answers for `images`: a `PartsBatch`, or what `AnomalyDetector` takes."""
-        with torch.autocast(self._fitted_device.type, enabled=False):
-            return list(self.inspector().stream(images.images if isinstance(images, PartsBatch) else images))
-
-    @override
-    def saved_model(self) -> SavedModel:
-        if self._fitted is None:
-            raise FewShotError(f"This {self.name} has not been fitted. Call trainer.fit first.")
-        return self._fitted
-
-    @override
-    def needs(self, data: AnomalyDataModule, fits: bool) -> AnomalyNeeds:
-        return AnomalyNeeds(None if fits else self.saved_model())
-
-    @override
-    def load_data(
-        self, data: AnomalyDataModule, device: torch.device, fits: bool, trainer: Trainer | None = None
-    ) -> None:
-        needs = self.needs(data, fits)
-        data.load(needs, device)
-        if data is not self._data:
-            self._networks = data.networks(needs.model)
-            self._inspector = None
-        self._data = data
-        assert self._networks is not None
-        if fits:
-            require_learnable(self._blank, data.stages["train"], self._networks, self._options(device))
-        self._networks.load()
-
-    @override
-    def prepare_fit(self, trainer: Trainer | None) -> None:
-        self._blank.seed = self.data.seed
-
-    @override
-    def setup(self, stage: str) -> None:
-        require_supported(self.trainer)
-        data = self._current_data()
-        if stage == "fit" and (data is None or self.trainer.world_size > 1):
-            raise FewShotError(f"{self.name} is fitted on one device, and takes its images from an AnomalyDataModule.")
-        if data is not None:
-            self.load_data(data, self.trainer.strategy.root_device, stage == "fit", self.trainer)
-        if stage == "fit":
-            self.prepare_fit(self.trainer)
-
-    @override
-    def configure_optimizers(self) -> None:
-        return None
-
-    @override
-    def training_step(self, batch: PartsBatch, batch_index: int) -> None:
-        assert self._networks is not None
-        with torch.autocast(self.device.type, enabled=False):
-            fitted = fit_detector(self._blank, self.data.stages["train"], self._networks, self._options(self.device))
-        self.use_model(fitted.saved, self.device)
-        self.record({"train/threshold": fitted.detector.alarm().threshold}, self.global_step)
-        self.optimizers().step()  # type: ignore[union-attr]  # Lightning counts an optimizer's steps.
-        self.trainer.should_stop = True
 
     @override
     def on_test_epoch_start(self) -> None:
@@ -151,13 +76,18 @@ class AnomalyMethod(Method):
         log_figures(self, "test", self.results.figures)
 
     @override
-    def predict_step(self, batch: Any, batch_index: int) -> list[dict[str, Any]] | None:
-        self._model_on(self.device)
-        # Lightning rebuilds what a step returns, which a frozen dataclass does not allow.
-        return None if batch is None else [vars(answer) for answer in self(batch)]
+    def _admit(self, networks: Networks, options: ImageOptions) -> None:
+        require_learnable(self._blank, self._data.stages["train"], networks, options)
 
-    def _options(self, device: torch.device) -> ImageOptions:
-        return ImageOptions(self.data.encoders, [PHOTO], device, self.data.batch_size, self.data.options)
+    @override
+    def _fit(self, networks: Networks, options: ImageOptions) -> tuple[SavedModel, dict[str, float]]:
+        self._blank.seed = self._data.seed
+        fitted = fit_detector(self._blank, self._data.stages["train"], networks, options)
+        return fitted.saved, {"train/threshold": fitted.detector.alarm().threshold}
+
+    @override
+    def _answers(self, images: Any) -> list[Inspection]:
+        return list(self.inspector().stream(images))
 
 
 class GPAnomaly(AnomalyMethod):

@@ -6,20 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from typing_extensions import override
 
-from fewshot_gp._util.batching import chunks
-from fewshot_gp._util.files import as_paths, value_digest
+from fewshot_gp._util.files import value_digest
 from fewshot_gp._util.seeding import generator
 from fewshot_gp.api.inspection.learning import admit
 from fewshot_gp.data.image_set import ImageSet
 from fewshot_gp.data.own.parts import Parts, find_parts, screened, tested_parts
 from fewshot_gp.data.screening import content_key
 from fewshot_gp.encoders.presets import PATCH_ENCODER
-from fewshot_gp.errors import FewShotError, require_at_least
-from fewshot_gp.features.networks import Networks
-from fewshot_gp.methods.data import Batches, FewShotDataModule, TestedImage
+from fewshot_gp.errors import FewShotError
+from fewshot_gp.methods.image_files import ImageFileDataModule
 from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -39,17 +36,7 @@ class PartsBatch(NamedTuple):
     masks: list[Path | None]
 
 
-class AnomalyNeeds(NamedTuple):
-    """What a detector needs an `AnomalyDataModule` to load.
-
-    Attributes:
-        model: A fitted model. If there is one, only test images are loaded.
-    """
-
-    model: SavedModel | None = None
-
-
-class AnomalyDataModule(FewShotDataModule):
+class AnomalyDataModule(ImageFileDataModule):
     """Good images to learn from, and any good and defective ones to test on.
 
     Its loaders give `PartsBatch`es. It also takes the arguments of `FewShotDataModule`, such as `seed`.
@@ -83,22 +70,11 @@ class AnomalyDataModule(FewShotDataModule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        require_at_least(1, "data", shots=1 if shots is None else shots, batch_size=batch_size)
-        self.paths = as_paths(path)
-        self.test_paths = as_paths(test_path)
+        names = [encoders] if isinstance(encoders, str) else encoders or [PATCH_ENCODER]
+        self._take(path, test_path, names, shots, batch_size)
         if not self.paths:
             raise FewShotError("Give a folder of good images as --data.path.")
-        self.encoders = [encoders] if isinstance(encoders, str) else encoders or [PATCH_ENCODER]
-        self.shots = shots
-        self.batch_size = batch_size
-        self.outliers = {}
         self._masks: Mapping[Path, Path] = {}
-        self._has_training_images: bool | None = None
-
-    def networks(self, model: SavedModel | None = None) -> Networks:
-        """Return the encoder, which must be that of `model` if one is given."""
-        expected = () if model is None else model.encoders
-        return Networks(self.encoders, self.options.cache_dir, self.options.download, expected=expected)
 
     @override
     def content(self) -> str | None:
@@ -122,14 +98,7 @@ class AnomalyDataModule(FewShotDataModule):
         return {"train": sum((x["train"] for x in found), Parts()), "test": sum(tested, Parts())}
 
     @override
-    def fetch(self, needs: AnomalyNeeds) -> None:
-        self.networks(needs.model).load()
-
-    @override
-    def load(self, needs: AnomalyNeeds | None = None, device: torch.device | str = "cpu") -> None:
-        model = None if needs is None else needs.model
-        if self._has_training_images or self._has_training_images is (model is None):
-            return
+    def _load(self, model: SavedModel | None) -> None:
         listed = dict(self._listed)
         if model is None:
             admit(listed["train"])
@@ -143,9 +112,7 @@ class AnomalyDataModule(FewShotDataModule):
         if listed["test"] and not stages["test"]:
             raise FewShotError("Every test image is unreadable, or a copy of a training image. Give other images.")
         self.stages = stages
-        self.has_test = bool(stages["test"])
         self._masks = listed["test"].masks
-        self._has_training_images = model is None
 
     @override
     def describe(self) -> str:
@@ -154,38 +121,6 @@ class AnomalyDataModule(FewShotDataModule):
             good, bad = map(len, self.stages["train"].rows_by_class())
             parts.append(f"{good:,} good images" + (f" and {bad:,} defective ones" if bad else ""))
         return ", ".join([*parts, f"{len(self.stages['test']):,} test images" if self.has_test else "not tested"])
-
-    @override
-    def task(self) -> dict[str, Any]:
-        shots = self.shots if "train" in self.stages else None
-        return {"dataset": "parts", "title": self._title, "shots": shots, "encoders": self.encoders, "synthetic": False}
-
-    @override
-    def tested_image(self, item: int, position: int, predicted: int) -> TestedImage:
-        test = self.stages["test"]
-        image = test.images[item]
-        return TestedImage(image, str(image), test.classes[test.targets[item]], test.classes[predicted])
-
-    @override
-    def train_dataloader(self) -> Batches:
-        """Return all training images as one batch."""
-        return Batches(1, lambda _: self._batch(self.stages["train"]))
-
-    @override
-    def test_dataloader(self) -> Batches:
-        """Return the test images."""
-        if not self.has_test:
-            raise FewShotError("There are no test images. Give a test_path.")
-        return self._batches(self.stages["test"])
-
-    @override
-    def predict_dataloader(self) -> Batches:
-        """Return the test images, or without any the training images."""
-        return self._batches(self.stages["test" if self.has_test else "train"])
-
-    @property
-    def _title(self) -> str:
-        return " + ".join(path.resolve().name for path in self.paths)
 
     def _drawn(self, train: ImageSet) -> ImageSet:
         good, bad = train.rows_by_class()
@@ -197,13 +132,15 @@ class AnomalyDataModule(FewShotDataModule):
             )
         return train.select([*sorted(generator(self.seed, "shots", 0).permutation(good)[: self.shots]), *bad])
 
-    def _batch(self, images: ImageSet) -> PartsBatch:
+    @override
+    def _count(self, stage: str) -> int:
+        return len(self.stages[stage])
+
+    @override
+    def _batch(self, stage: str, rows: range) -> PartsBatch:
+        images = self.stages[stage].select(rows)
         files = list(images.images)
         return PartsBatch(files, list(map(bool, images.targets)), [self._masks.get(file) for file in files])
-
-    def _batches(self, images: ImageSet) -> Batches:
-        parts = chunks(range(len(images)), self.batch_size)
-        return Batches(len(parts), lambda number: self._batch(images.select(parts[number]))).own_share()
 
 
 def _unseen(images: ImageSet, model: SavedModel) -> ImageSet:

@@ -26,6 +26,7 @@ from fewshot_gp.methods import METHODS, FrozenFeatureMethod, method_class
 from fewshot_gp.methods.base import Method
 from fewshot_gp.methods.data import FewShotDataModule
 from fewshot_gp.methods.episodic import EpisodicMethod
+from fewshot_gp.methods.image_files import ImageFileMethod
 from fewshot_gp.runs.checkpoints import WholeCheckpoints
 from fewshot_gp.runs.config_files import (
     ConfigFile,
@@ -203,6 +204,8 @@ class RunConfig(WithoutSeeding, LightningCLI):
             raise FewShotError(f"{self.method.name} tunes in one epoch, so trainer.max_epochs must be 1.")
         self.config_init = self.parser.instantiate(self.config)
         self.policy = Policy(self.config.coverage, self.config.abstain_rate, self.config.max_error)
+        if issubclass(self.method, ImageFileMethod) and self.policy != Policy():
+            raise FewShotError(f"coverage, abstain_rate and max_error do not apply to {self.method.name}. Remove them.")
         supplied = {"backbone": self.config.backbone} if issubclass(self.method, EpisodicMethod) else {}
         self.model = self.method(**supplied, **self.config_init.get("model", {}))
         if isinstance(self.model, EpisodicMethod) and self.config.trainer.precision is None:

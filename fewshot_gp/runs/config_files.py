@@ -167,10 +167,28 @@ def settle_method(arguments: list[ConfigFile | Flag]) -> str | None:
             files.append((argument, method))
         elif argument.key == "method":
             method = argument.value
+    method = _for_several_labels(arguments, method)
     for file, written_for in files:
         if written_for not in (None, method):
             file.content = {k: v for k, v in file.content.items() if str(k).split(".")[0] not in ("model", "method")}
     return None if method is None else str(method)
+
+
+def _for_several_labels(arguments: list[ConfigFile | Flag], method: Any) -> Any:
+    """Return the method that `data.multi_label` makes of the GP ensemble. If the key is false, it is removed."""
+    key = "data.multi_label"
+    files = [x for x in arguments if isinstance(x, ConfigFile) and key in flatten(x.content)]
+    given = [x for x in arguments if x in files or (isinstance(x, Flag) and x.key == key)]
+    if not given or method not in ("gp_ensemble", "gp_multi_label"):
+        return method
+    last = given[-1]
+    if str(last.value if isinstance(last, Flag) else flatten(last.content)[key]).lower() not in ("false", "no", "null"):
+        arguments.append(Flag("method", "gp_multi_label"))
+        return "gp_multi_label"
+    arguments[:] = [x for x in arguments if not (isinstance(x, Flag) and x.key == key)]
+    for file in files:
+        file.content = {name: value for name, value in flatten(file.content).items() if name != key}
+    return method
 
 
 def load_plugins(arguments: list[ConfigFile | Flag]) -> list[ConfigFile | Flag]:

@@ -15,14 +15,16 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from fewshot_gp._util import ranks
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.intervals import intervals
-from fewshot_gp.methods import AnomalyMethod, EpisodicMethod
+from fewshot_gp.methods import AnomalyMethod, EpisodicMethod, GPMultiLabel
 from fewshot_gp.methods.base import require_supported
+from fewshot_gp.methods.image_files import ImageFileMethod
 from fewshot_gp.runs import contents
 from fewshot_gp.runs.callbacks import Stopwatch, WholeRunProgress
 from fewshot_gp.runs.checkpoints import Checkpoints, newest_whole
 from fewshot_gp.runs.config import RunConfig, refused_by_lightning
 from fewshot_gp.runs.console import Warnings, collect_warnings
 from fewshot_gp.runs.inspection_report import threshold_figures, write_inspection_page
+from fewshot_gp.runs.multi_label_report import held_out_figures, write_multi_label_page
 from fewshot_gp.runs.page import Findings, draw, write_page
 from fewshot_gp.runs.processes import processes, unless_started_by_srun
 from fewshot_gp.runs.review import write_review
@@ -138,7 +140,7 @@ class _Run:
             del model
             times = {"fit_seconds": self.stopwatch.seconds, "test_seconds": self._test()}
             with ranks.together():
-                finish = self._finish_inspection if isinstance(self.model, AnomalyMethod) else self._finish
+                finish = self._finish_briefly if isinstance(self.model, ImageFileMethod) else self._finish
                 closing = finish(times, tracker, warnings) if ranks.is_first() else None
         return closing
 
@@ -206,14 +208,20 @@ class _Run:
             write_page(folder.page, findings, figures, data)
         return self._close(title, metrics, curves, figures, tracker, warnings)
 
-    def _finish_inspection(self, times: dict[str, float], tracker: Tracker, warnings: Warnings) -> str:
-        """Do the same as `_finish` for a detector of defects."""
-        method = cast(AnomalyMethod, self.model)
-        metrics = method.results.figures | threshold_figures(method.inspector()) | times
+    def _finish_briefly(self, times: dict[str, float], tracker: Tracker, warnings: Warnings) -> str:
+        """Do the same as `_finish` for a detector of defects, or for a model of several labels an image."""
+        method = cast(AnomalyMethod | GPMultiLabel, self.model)
+        metrics = method.results.figures | times
         title = f"{method.name} on {self.data.describe()}"
         figures = {}
-        if self.config.config.report:
-            figures = write_inspection_page(self.folder.page, title, metrics, method, warnings.messages)
+        if isinstance(method, GPMultiLabel):
+            metrics |= held_out_figures(method.tagger())
+            if self.config.config.report:
+                write_multi_label_page(self.folder.page, title, metrics, method, warnings.messages)
+        else:
+            metrics |= threshold_figures(method.inspector())
+            if self.config.config.report:
+                figures = write_inspection_page(self.folder.page, title, metrics, method, warnings.messages)
         return self._close(title, metrics, dict(method.results.curves), figures, tracker, warnings)
 
     def _close(

@@ -26,6 +26,7 @@ def summary(title: str, verdict: list[str], metrics: dict[str, float], notes: li
     rows = [
         *(_figures(metrics) if "accuracy" in metrics else _expected(metrics)),
         *_of_a_detector(metrics),
+        *_of_several_labels(metrics),
         ("time", f"{metrics['fit_seconds']:.1f} s to fit, {metrics['test_seconds']:.1f} s to test"),
         ("folder", str(folder)),
         *(("note", note) for note in notes),
@@ -48,6 +49,15 @@ def _expected(metrics: dict[str, float]) -> list[tuple[str, str]]:
         f", from {metrics['independent_images']:,} independent ones" if "independent_images" in metrics else ""
     )
     return [("expect", f"{ends}{independent} (90% interval, classes counting alike)")]
+
+
+def _of_several_labels(metrics: dict[str, float]) -> list[tuple[str, str]]:
+    """Return the summary's rows for a model of several labels an image, and none for any other model."""
+    places = {
+        "mean_average_precision": "the test images",
+        "held_out_mean_average_precision": "held-out training images",
+    }
+    return [("mAP", f"{metrics[key]:.1%} on {place}") for key, place in places.items() if key in metrics]
 
 
 def _of_a_detector(metrics: dict[str, float]) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewshot_gp.models.anomaly.p_values import images_needed
-from fewshot_gp.saved import finds_defects
+from fewshot_gp.saved import finds_defects, gives_several_labels
 
 # Below this accuracy, or with an interval wider than this, more labels are the usual remedy.
 _GOOD_ACCURACY = 0.9
@@ -23,6 +23,8 @@ def verdict(metrics: Mapping[str, float], model: Mapping[str, Any], place: str, 
     """
     if finds_defects(model):
         return inspection_verdict(metrics, place)
+    if gives_several_labels(model):
+        return multi_label_verdict(metrics, place)
     is_episodic = "backbone" in model["settings"]
     advice = []
     if doubted_labels:
@@ -51,6 +53,18 @@ def inspection_verdict(metrics: Mapping[str, float], place: str) -> list[str]:
         " ".join(sentences) or "There are no test images, so the model has not been measured.",
         f"{advice}To inspect new images, run: {command}",
     ]
+
+
+def multi_label_verdict(metrics: Mapping[str, float], place: str) -> list[str]:
+    """Return two short paragraphs on a model of several labels: how good it is, and how to use it at `place`."""
+    if "recall" in metrics:
+        how_good = (
+            f"On average over the labels, it found {metrics['recall']:.0%} of the test images that have one, "
+            f"and was right {metrics['precision']:.0%} of the times that it gave one."
+        )
+    else:
+        how_good = "No test image has a label, so the model has not been measured on new images."
+    return [how_good, f"To label new images, run: fewshot-gp predict {shlex.quote(place)} NEW_IMAGES --out answers.csv"]
 
 
 def _how_good(metrics: Mapping[str, float], is_episodic: bool) -> list[str]:

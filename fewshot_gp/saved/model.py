@@ -14,7 +14,8 @@ import fewshot_gp.models.anomaly.neighbours
 import fewshot_gp.models.baselines.frozen.clip_lora
 import fewshot_gp.models.cdkt.predictor
 import fewshot_gp.models.ensemble.named
-import fewshot_gp.models.ensemble.paper  # noqa: F401  (importing a predictor registers its kind)
+import fewshot_gp.models.ensemble.paper
+import fewshot_gp.models.multi_label.predictor  # noqa: F401  (importing a predictor registers its kind)
 from fewshot_gp._util.discovery import REMEDY, knows
 from fewshot_gp._util.version import __version__
 from fewshot_gp.calibration.decisions import HeldOut, Policy

@@ -31,7 +31,9 @@ def test_an_outbreak_is_estimated_better_than_by_counting():
 def test_the_shares_sum_to_one_inside_their_intervals_for_any_pile(seed):
     random = np.random.default_rng(seed)
     count = int(random.choice([1, 2, 7, 200]))
-    labels, probabilities, _ = images(random, random.dirichlet([0.5] * random.integers(2, 7)), count, 8 * random.random())
+    labels, probabilities, _ = images(
+        random, random.dirichlet([0.5] * random.integers(2, 7)), count, 8 * random.random()
+    )
     found = estimate(probabilities, Reliability(0.3, 2 + seed), first(labels, random.integers(count + 1)))
     assert found.shares.sum() == pytest.approx(1)
     assert ((found.low >= 0) & (found.low <= found.shares) & (found.shares <= found.high) & (found.high <= 1)).all()

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -110,28 +110,55 @@ def explain_image(model: ImageModel, image: ImageInput | Answer, label: str | No
     head = model.head
     if not can_explain(model.saved):
         raise FewShotError(f"A model of {model.saved.method} has no weights to show. The GP ensemble and CDKT have.")
-    if isinstance(image, Answer) and image.path is None:
-        raise FewShotError("This answer's image was given in memory. Explain the image itself.")
-    items: list[Any] = list(itertools.islice(as_items(str(image.path) if isinstance(image, Answer) else image), 2))
-    if len(items) != 1:
-        raise FewShotError("explain takes one image. For many, predict with --out answers.html.")
-    (answer,) = [image] if isinstance(image, Answer) else model.stream(items)
+    item = one_image(image.path if isinstance(image, Answer) else image)
+    (answer,) = [image] if isinstance(image, Answer) else model.stream([item])
     if answer.error is not None:
         raise FewShotError(f"{answer.path or 'The image'} cannot be read: {answer.error}")
     positions = {name: position for position, name in enumerate(head.classes)}
     position = choose("label", str(answer.label if label is None else label), positions)
-    sides = [encoder.side or 0 for encoder in model.used_networks.load() if model.settings.reduce_jpegs]
-    reduction = read_header(items[0], model.scans).reduction(max(sides, default=0) or None)
-    return _explain(model, read_image(items[0], reduction, model.scans), answer, position, heat_map)
+
+    def split(encoded: list[Tensor]) -> tuple[Tensor, Tensor, list[str]]:
+        parts, prior, labels = _contributions(model.saved.for_predicting(), head, encoded, position)
+        return parts, prior, [head.classes[number] for number in labels.tolist()]
+
+    return explanation_of(model, item, answer, head.classes[position], split, heat_map)
+
+
+def one_image(image: ImageInput | None) -> Any:
+    """Return the only item in `image`, which is None for an answer whose image was given in memory."""
+    if image is None:
+        raise FewShotError("This answer's image was given in memory. Explain the image itself.")
+    items = list(itertools.islice(as_items(image), 2))
+    if len(items) != 1:
+        raise FewShotError("explain takes one image. For many, predict with --out answers.html.")
+    return items[0]
 
 
 @torch.inference_mode(False)
-def _explain(model: ImageModel, image: Image.Image, answer: Answer, label: int, with_heat: bool) -> Explanation:
-    """Run the image through the networks again, in float32, and split up the mean of the class `label`."""
+def explanation_of(
+    model: ImageModel,
+    item: Any,
+    answer: Answer,
+    label: str,
+    split: Callable[[list[Tensor]], tuple[Tensor, Tensor, list[str]]],
+    with_heat: bool,
+) -> Explanation:
+    """Run an image through the networks again, in float32, and split up the score of a label.
+
+    Args:
+        model: The model.
+        item: The image.
+        answer: What the model says of it.
+        label: The label to explain.
+        split: Maps each encoder's features of the image to what each encoder and labelled image adds to the score
+            [E, N], the rest of the score, and what each of those images is labelled.
+        with_heat: Whether to work out the heat map.
+    """
     saved = model.saved.for_predicting()
-    head = model.head
     device = model.options.device
     encoders = model.used_networks.load()
+    sides = [encoder.side or 0 for encoder in encoders if model.settings.reduce_jpegs]
+    image = read_image(item, read_header(item, model.scans).reduction(max(sides, default=0) or None), model.scans)
     pixels = getattr(saved.predictor, "inputs", None)
 
     def show(encoder: FrozenEncoder | None, picture: Image.Image) -> Tensor:
@@ -148,18 +175,17 @@ def _explain(model: ImageModel, image: Image.Image, answer: Answer, label: int, 
     with torch.set_grad_enabled(with_heat), heat.watching(list(networks) if with_heat else []) as seen:
         inputs = {network: shown(image)[None].to(device) for network, shown in networks.items()}
         encoded = [x.image_features(inputs[x.network]) for x in encoders] or [inputs[saved.predictor]]
-        parts, prior, labels = _contributions(saved, head, encoded, label)
+        parts, prior, classes = split(encoded)
         mean = parts.sum() + prior
     heat_map = heat.heat_map(mean, seen, [*networks.values()], image.size) if with_heat else None
-    records = head.images or [ImageRecord(f"training row {row}", None) for row in range(len(labels))]
+    records = model.example_files.records or [ImageRecord(f"training row {row}", None) for row in range(len(classes))]
     weights = parts.sum(0).tolist()
-    classes = [head.classes[number] for number in labels.tolist()]
     rows = sorted(range(len(records)), key=lambda row: -weights[row])
     small = image.copy()
     small.thumbnail((448, 448))
     return Explanation(
         answer=answer,
-        label=head.classes[label],
+        label=label,
         mean=mean.item(),
         prior=prior.item(),
         examples=[Weighed(records[row].name, classes[row], weights[row]) for row in rows],

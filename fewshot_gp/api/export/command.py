@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from fewshot_gp.images.reading import read_image
 from fewshot_gp.models.ensemble.named import NamedClassesPredictor
 from fewshot_gp.models.ensemble.predictor import ExactGPPredictor
 from fewshot_gp.models.episodic import EpisodicPredictor
+from fewshot_gp.records import ImageRecord
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +53,7 @@ def export(
         raise FewShotError('Models are exported from the CPU. Load this one with device="cpu".')
     if int8 and not model.encoders:
         raise FewShotError("8-bit weights are for frozen encoders, and this model has none.")
-    items: Sequence = [path for x in head.images if (path := Path(x.full_path or x.name)).is_file()]
-    items = items[:: 1 + len(items) // onnx_file.MOST_CHECKED]
-    source = "labelled images"
-    if images is not None:
-        items = list(itertools.islice(as_items(images), onnx_file.MOST_CHECKED))
-        source = "images"
-    elif not items:
-        log.warning("The labelled images are not where they were, so the check has no real image. Give it --images.")
-        items = onnx_file.made_up_images()
-        source = "made-up images"
+    items, source = images_for_the_check(head.images, images)
     answers = list(classifier.stream(items, top=len(head.classes), coverage=coverage))
     scans = classifier.scans
     cases = [(partial(read_image, x, scans=scans), y) for x, y in zip(items, answers, strict=True) if y.error is None]
@@ -77,3 +70,15 @@ def export(
     found = onnx_file.write(converted, head.classes, out, cases)
     log.info(f"Wrote {out}, of {out.stat().st_size / 1e6:,.0f} MB. On {found.images:,} {source} it gives {found}.")
     return found
+
+
+def images_for_the_check(
+    labelled: Sequence[ImageRecord], given: ImageInput | Iterable[ImageInput] | None
+) -> tuple[Sequence[Any], str]:
+    """Return the images to check a file on, and what to call them: those `given`, or else some `labelled` ones."""
+    if given is not None:
+        return list(itertools.islice(as_items(given), onnx_file.MOST_CHECKED)), "images"
+    if files := [path for x in labelled if (path := Path(x.full_path or x.name)).is_file()]:
+        return files[:: 1 + len(files) // onnx_file.MOST_CHECKED], "labelled images"
+    log.warning("The labelled images are not where they were, so the check has no real image. Give it --images.")
+    return onnx_file.made_up_images(), "made-up images"

@@ -89,11 +89,16 @@ def write(model: "ir.Model", classes: list[str], out: Path, cases: Sequence[tupl
     """
     with writing(model, classes, out) as session:
         found = _compare(session, classes, cases)
-        if not found.difference < _BROKEN:
-            raise FewShotError(f"The exported model's answers differ too much, so it was not kept: it gives {found}.")
+        require_close(found)
+    return found
+
+
+def require_close(found: Agreement) -> None:
+    """Refuse a file whose answers were `found` to differ widely from the model's, and warn if they differ a little."""
+    if not found.difference < _BROKEN:
+        raise FewShotError(f"The exported model's answers differ too much, so it was not kept: it gives {found}.")
     if found.same_label < _SAME_LABEL or found.difference >= _DIFFERENCE:
         log.warning("The exported model differs more than usual. Measure it on labelled images before you rely on it.")
-    return found
 
 
 @contextmanager

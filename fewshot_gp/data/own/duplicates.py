@@ -20,7 +20,7 @@ NEAR = "near copy"
 _OUTCOMES = {
     COPY: "Copies count once",
     LEAK: "Copies of training images are left out of the test and the validation",
-    CONFLICT: "Some images are there twice, with two labels",
+    CONFLICT: "Some images are there twice, with two labels (if they have both, set multi_label)",
     NEAR: "Some images look like near copies, which make a test on them too good",
 }
 

@@ -48,7 +48,8 @@ def label_studio_record(task: dict[str, Any]) -> dict[str, Any]:
     """
     annotations = [annotation for annotation in task["annotations"] if not annotation.get("was_cancelled")]
     values = [result.get("value", {}) for annotation in annotations for result in annotation.get("result", [])]
-    return task["data"] | {"label": [value for value in values if "choices" in value or "taxonomy" in value]}
+    labels = [value for value in values if "choices" in value or "taxonomy" in value]
+    return task["data"] | {"label": labels if annotations else None}
 
 
 def labels_in(cell: str) -> list[Label]:

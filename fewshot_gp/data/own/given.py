@@ -107,10 +107,16 @@ def _read_mapping(source: LabelledImages | None) -> Listing:
             raise FewShotError(f"Give the class {name} some images.")
         label = composed(str(name))
         own = classes.setdefault(label, [])
-        for item in items:
-            content: Any = getattr(item, "content", item)
-            own.append(item if isinstance(item, Path) else HeldImage(content, f"{label}, image {len(own)} in memory"))
+        own += held(items, label, len(own))
     return tidied(without_masks(Listing({"train": classes}, [])))
+
+
+def held(items: Sequence[Any], kind: str, first: int = 0) -> list[Any]:
+    """Name the `items` that are in memory, for messages and the saved model, by their `kind` and from `first` on."""
+    return [
+        item if isinstance(item, Path) else HeldImage(getattr(item, "content", item), f"{kind}, image {n} in memory")
+        for n, item in enumerate(items, first)
+    ]
 
 
 def by_label(images: Iterable[ImageInput], labels: Iterable[Any]) -> dict[str, list[Any]]:
@@ -118,6 +124,8 @@ def by_label(images: Iterable[ImageInput], labels: Iterable[Any]) -> dict[str, l
     if isinstance(images, str | os.PathLike | Mapping) or not isinstance(images, Iterable):
         raise FewShotError("With labels, give a list or an array that has one image for each.")
     images = list(images)
+    if isinstance(labels, list | tuple) and any(isinstance(x, list | tuple | set) and len(x) != 1 for x in labels):
+        raise FewShotError("Some images have several labels, or none. For that, use ImageClassifier(multi_label=True).")
     names = as_labels(labels).tolist()
     classes: dict[str, list[Any]] = {}
     if len(images) != len(names):

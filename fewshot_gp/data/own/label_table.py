@@ -165,13 +165,18 @@ def several_labels(place: str, labels: list[str]) -> FewShotError:
         labels: The image's labels.
     """
     return FewShotError(
-        f"{place} gives one image several labels: {listing(labels)}. An image has one class here, so keep one, "
-        "or give the combination a name of its own."
+        f"{place} gives one image several labels: {listing(labels)}. If that is meant, add --data.multi_label true, "
+        "or multi_label=True in Python. Otherwise keep one."
     )
 
 
-def _parse(file: Path, classes: Collection[str]) -> _Parsed:
-    """Read a label file, find its columns by their headings, and check each row. `classes` are known class names."""
+def find_columns(file: Path) -> tuple[Table, dict[str, str | None], list[int]]:
+    """Read a label `file`, and find its columns by their headings.
+
+    Returns:
+        The table, the normalised heading or None for each of `path`, `label`, `split` and `group`, and the positions
+        of the columns that give the labels.
+    """
     table = read_table(file, (_names_both, _names_a_path))
     if table is None:
         remedy = ", separate the columns by commas, semicolons or tabs, and save it with the encoding UTF-8"
@@ -185,10 +190,15 @@ def _parse(file: Path, classes: Collection[str]) -> _Parsed:
         found = dict.fromkeys(found) | {"path": plain[0]}
     if twice := [name for name in found.values() if name and plain.count(name) > 1]:
         raise FewShotError(f"{file} has two columns called {twice[0]}. Rename one.")
+    return table, found, _label_columns(file, table, found)
 
+
+def _parse(file: Path, classes: Collection[str]) -> _Parsed:
+    """Read a label file, find its columns by their headings, and check each row. `classes` are known class names."""
+    table, found, label_columns = find_columns(file)
+    plain = _plain(table.header)
     classes = {*classes, *_own_class_names(table)}
-    label_columns = _label_columns(file, table, found)
-    names_by_row = _leaf_names(list(_labels(file, table, label_columns, classes)), classes)
+    names_by_row = leaf_names(list(_labels(file, table, label_columns, classes)), classes)
     unlabelled = unlabelled_names({name for names in names_by_row for name in names}) - classes
     predicted = _predicted_cells(table)
     rows = []
@@ -199,7 +209,7 @@ def _parse(file: Path, classes: Collection[str]) -> _Parsed:
         if len(labels) > 1:
             raise several_labels(f"Line {line} of {file}", labels)
         row = LabelRow(line, by_role["path"], labels[0] if labels else "", by_role["split"], by_role["group"])
-        _check_row(row, file, classes)
+        check_row(row, file, classes)
         rows.append(_as_predicted(row, cell, predicted, file) if _is_predicted(plain) else row)
     _refuse_joined_labels(rows, file, " " if found["label"] in _LISTS else "", classes)
 
@@ -209,7 +219,8 @@ def _parse(file: Path, classes: Collection[str]) -> _Parsed:
     return _Parsed(table, rows, unused, unlabelled)
 
 
-def _check_row(row: LabelRow, file: Path, classes: Collection[str]) -> None:
+def check_row(row: LabelRow, file: Path, classes: Collection[str]) -> None:
+    """Refuse a `row` of a `file` whose path or label is broken. A label that is one of the `classes` is whole."""
     if "\n" in row.path + row.label:
         raise FewShotError(f"Line {row.line} of {file} has a line break in a name. Is a closing quote missing?")
     if _CONTROL_CHARACTER.search(row.label) and row.label not in classes:
@@ -325,7 +336,7 @@ def _labels(file: Path, table: Table, columns: list[int], classes: set[str]) -> 
         yield [(table.header[n],) for n in columns if BITS[cells[n].casefold()]]
 
 
-def _leaf_names(labels_by_row: list[list[Label]], classes: set[str]) -> list[list[str]]:
+def leaf_names(labels_by_row: list[list[Label]], classes: set[str]) -> list[list[str]]:
     """Name each label of a taxonomy by its last level, or by all levels where two labels end alike."""
     labels = {label for labels in labels_by_row for label in labels}
     leaves = Counter(label[-1] for label in labels)

@@ -1,7 +1,7 @@
 """Listing a user's labelled images from class folders or a label file, with or without splits."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,15 +114,8 @@ def _read_table(file: Path, classes: Collection[str]) -> Listing:
     found = Listing({}, [])
     groups: dict[Path, str] = {}
     rows = _labelled(label_table.read_rows_to_learn(file, classes, found.notes), file, found.notes)
-    stages = [_stage_of(row, file) for row in rows]
-    paths = locate_each(Path(), [row.full_path for row in rows])
-    if not any(row.full_path and path.is_file() for row, path in zip(rows, paths, strict=True)):
-        paths = locate_all(file, [row.path for row in rows], stages)
-    elif added := [n for n, row in enumerate(rows) if not row.full_path]:
-        for n, path in zip(added, locate_all(file, [rows[n].path for n in added], [""] * len(added)), strict=True):
-            paths[n] = path
     first: dict[Path, LabelRow] = {}
-    for row, stage, path in zip(rows, stages, paths, strict=True):
+    for row, (stage, path) in zip(rows, locate_rows(rows, file), strict=True):
         other = first.setdefault(path, row)
         if spaced(other.label) != spaced(row.label):
             raise label_table.several_labels(
@@ -132,6 +125,33 @@ def _read_table(file: Path, classes: Collection[str]) -> Listing:
         if row.group:
             groups[path] = row.group
     return found._replace(groups=groups)
+
+
+def locate_rows(rows: Sequence[LabelRow], file: Path) -> list[tuple[str, Path]]:
+    """Return the stage, which may be empty, and the image of each of the `rows` of a label `file`."""
+    stages = [_stage_of(row, file) for row in rows]
+    paths = locate_each(Path(), [row.full_path for row in rows])
+    if not any(row.full_path and path.is_file() for row, path in zip(rows, paths, strict=True)):
+        paths = locate_all(file, [row.path for row in rows], stages)
+    elif added := [n for n, row in enumerate(rows) if not row.full_path]:
+        for n, path in zip(added, locate_all(file, [rows[n].path for n in added], [""] * len(added)), strict=True):
+            paths[n] = path
+    return list(zip(stages, paths, strict=True))
+
+
+def label_files_by_stage(root: Path) -> dict[Path, str]:
+    """Return the label files of an export's folder `root`, each with its split's stage or else an empty text."""
+    if not root.is_dir():
+        return {}
+    root = _unwrapped(root, [])
+    own = _label_files(root) or [
+        file for name in _OUTER_LABEL_FILES if images_in(root) and (file := root / name).is_file()
+    ]
+    if own:
+        return {own[0]: ""}
+    return {
+        files[0]: stage for folder, stage in _splits(root).items() if (files := _label_files(_inside_wrappers(folder)))
+    }
 
 
 def _labelled(rows: list[LabelRow], file: Path, notes: list[str]) -> list[LabelRow]:

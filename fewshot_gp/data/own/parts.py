@@ -10,12 +10,12 @@ from fewshot_gp.data.folders import as_items, images_in, images_under, subfolder
 from fewshot_gp.data.image_set import ImageSet, plain_name
 from fewshot_gp.data.own import label_table
 from fewshot_gp.data.own.duplicates import CONFLICT, without_copies
+from fewshot_gp.data.own.given import held
 from fewshot_gp.data.own.layouts import read_listing
 from fewshot_gp.data.own.masks import is_mask_folder
 from fewshot_gp.data.own.split_names import split_name
 from fewshot_gp.data.screening import Screen
 from fewshot_gp.errors import FewShotError, listing
-from fewshot_gp.images.reading import HeldImage
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def given_parts(good: Any, bad: Any, groups: Iterable[Any] | None) -> Parts:
         bad: An image or a folder, or a list of them, all of which are defective.
         groups: One name for each good image, if `good` is a list of images.
     """
-    found = Parts(bad=_held([] if bad is None else list(as_items(bad)), BAD))
+    found = Parts(bad=held([] if bad is None else list(as_items(bad)), BAD))
     sources = good if isinstance(good, list | tuple) else [] if good is None else [good]
     images: list[Any] = []
     for source in sources:
@@ -120,7 +120,7 @@ def given_parts(good: Any, bad: Any, groups: Iterable[Any] | None) -> Parts:
             found += find_parts(path)["train"]
         else:
             images += as_items(source)
-    images = _held(images, GOOD)
+    images = held(images, GOOD)
     names = [] if groups is None else list(groups)
     if groups is not None and (found.good or len(names) != len(images)):
         raise FewShotError("With groups, give a list of good images, and the name of one group for each.")
@@ -151,16 +151,6 @@ def screened(stages: Mapping[str, Parts], screen: Screen) -> dict[str, ImageSet]
         groups = [stages[stage].groups.get(image) for image in images.images]
         sets[stage] = replace(images, groups=groups, hashes=[found.hashes[image] for image in images.images])
     return sets
-
-
-def _held(items: list[Any], kind: str) -> list[Any]:
-    """Give each image in memory a name, by which messages and the saved model can call it."""
-    return [
-        item
-        if isinstance(item, Path)
-        else HeldImage(getattr(item, "content", item), f"{kind} image {number} in memory")
-        for number, item in enumerate(items)
-    ]
 
 
 def _with_images(root: Path) -> list[Path]:
