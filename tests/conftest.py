@@ -201,6 +201,18 @@ def many_classes():
             fakes.save(fakes.picture(label, number), Path(f"many_classes/{label}/{number}.png"))
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("needs Chromium, such as Debian's chromium")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
 class _QuietHandler(SimpleHTTPRequestHandler):
     def log_message(self, *args):
         """Keeps requests out of the output that tests read."""

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SHARD_ROWS = 1024
 _CHECKED = "sha256-"
+_SHARDS_LISTED_A_PUT = 16
 
 
 class RowCache:
@@ -40,14 +41,17 @@ class RowCache:
         root = cache_dir / f"features-v{FORMAT_VERSION}"
         self.folder = root / fingerprint[:32]
         self._folders = {self.folder, *(root / name[:32] for name in former)}
-        self._prefixes: dict[Path, np.ndarray] = {}
-        self._index: _Index | None = None
+        self._shards: list[Path] = []
+        self._numbers: dict[str, int] = {}  # The position in `_shards` of each file that is indexed.
+        self._damaged: set[int] = set()
+        self._runs: list[_Run] = []
+        self._puts_until_listing = 0
         self._checked: set[Path] = set()
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, Tensor]:
         """Look up cached rows.
 
-        Shards that other processes have written are noticed on the first call, and after each `put`.
+        Shards that other processes have written are noticed on the first call, and again after some calls of `put`.
 
         Args:
             keys: The SHA-256 of each image or sentence.
@@ -57,25 +61,26 @@ class RowCache:
         """
         wanted = list(keys)
         found: dict[bytes, Tensor] = {}
-        if self._index is None:
-            self._index = self._read_index()
-        index = self._index
-        if not wanted or not len(index.prefixes):
+        if self._puts_until_listing <= 0:
+            self._index_new_shards()
+        if not wanted or not self._runs:
             return found
         prefixes = _prefixes(np.frombuffer(b"".join(wanted), np.uint8).reshape(len(wanted), -1))
-        nearest = index.prefixes.searchsorted(prefixes).clip(max=len(index.prefixes) - 1)
-        places = index.places[nearest[index.prefixes[nearest] == prefixes]]
-        for number in np.unique(places[:, 0]):
+        places = np.concatenate([run.places_of(prefixes) for run in self._runs])
+        damaged = len(self._damaged)
+        for number in np.unique(places[:, 0]).tolist():
             rows = torch.from_numpy(places[places[:, 0] == number, 1]).long()
-            shard = index.shards[number]
-            with self._reading(shard), safe_open(shard, framework="pt") as content:
+            shard = self._shards[number]
+            with self._reading(number), safe_open(shard, framework="pt") as content:
                 own = content.get_tensor("keys")[rows].numpy()
                 features = content.get_tensor("features")
                 if shard not in self._checked:
                     _check(shard, features)
                     self._checked.add(shard)
-                found.update(zip((key.tobytes() for key in own), features[rows], strict=True))
-        if self._index is None:  # A shard was damaged, and another may have its rows.
+                for key, row in zip(own, features[rows], strict=True):
+                    found.setdefault(key.tobytes(), row)
+        if len(self._damaged) > damaged:  # Another shard may have the rows of the damaged one.
+            self._runs = [run.without(self._damaged) for run in self._runs]
             return self.get(wanted)
         return {key: found[key] for key in wanted if key in found}
 
@@ -91,32 +96,43 @@ class RowCache:
         shard = self.folder / f"{_CHECKED}{hashlib.sha256(content).hexdigest()}.safetensors"
         with atomic(shard) as scratch:
             scratch.write_bytes(content)
-        self._prefixes.pop(shard, None)  # It may have replaced a damaged shard of the same name.
-        self._index = None
+        self._puts_until_listing -= 1
+        if self._numbers.get(str(shard), -1) in {-1, *self._damaged}:  # It may have replaced a damaged one.
+            self._index([shard])
 
-    def _read_index(self) -> "_Index":
-        """Read the keys of any new shards, and return a sorted index of all cached rows."""
-        present = {shard for folder in self._folders for shard in folder.glob("*.safetensors")}
-        for shard in present - self._prefixes.keys():
-            self._prefixes[shard] = np.empty(0, np.uint64)
-            with self._reading(shard), safe_open(shard, framework="np") as content:
-                self._prefixes[shard] = _prefixes(content.get_tensor("keys"))
-        shards = sorted(self._prefixes)
-        counts = np.array([len(self._prefixes[shard]) for shard in shards], dtype=np.int64)
-        prefixes = np.concatenate([np.empty(0, np.uint64), *(self._prefixes[shard] for shard in shards)])
-        numbers = np.arange(len(shards)).repeat(counts)
-        rows = np.arange(len(prefixes)) - (counts.cumsum() - counts)[numbers]
-        order = prefixes.argsort(kind="stable")
-        return _Index(shards, prefixes[order], np.stack([numbers, rows], 1)[order].astype(np.int32))
+    def _index_new_shards(self) -> None:
+        """List the folders. That is done the more seldom the more shards they hold, so that it stays a small cost."""
+        present = {str(shard) for folder in self._folders for shard in folder.glob("*.safetensors")}
+        self._index(list(map(Path, sorted(present - self._numbers.keys()))))
+        self._puts_until_listing = 1 + len(present) // _SHARDS_LISTED_A_PUT
+
+    def _index(self, shards: Sequence[Path]) -> None:
+        """Add the keys of some shards as a new run, and join it with the latest runs while those are not far longer.
+
+        So a row is sorted only about log N times, and a lookup searches as many runs.
+        """
+        runs = []
+        for shard in shards:
+            number = self._numbers[str(shard)] = len(self._shards)
+            self._shards.append(shard)
+            with self._reading(number), safe_open(shard, framework="np") as content:
+                prefixes = _prefixes(content.get_tensor("keys"))
+                runs.append(
+                    _Run(prefixes, np.column_stack(np.broadcast_arrays(number, range(len(prefixes)))).astype(np.int32))
+                )
+        while runs and self._runs and len(self._runs[-1].prefixes) <= 2 * sum(len(run.prefixes) for run in runs):
+            runs.insert(0, self._runs.pop())
+        if runs:
+            self._runs.append(_Run.joined(runs))
 
     @contextmanager
-    def _reading(self, shard: Path) -> Iterator[None]:
+    def _reading(self, number: int) -> Iterator[None]:
         """Treat a shard that cannot be read in the block as empty, so that its rows are encoded again."""
+        shard = self._shards[number]
         try:
             yield
         except (SafetensorError, IndexError, OSError) as error:
-            self._prefixes[shard] = np.empty(0, np.uint64)
-            self._index = None
+            self._damaged.add(number)
             if isinstance(error, OSError):
                 log.warning(f"The cache file {shard} cannot be read ({brief(error)}), and was not used.")
                 return
@@ -125,18 +141,35 @@ class RowCache:
                 shard.unlink()
 
 
-class _Index(NamedTuple):
-    """Where each cached row lies, in 16 bytes a row.
+class _Run(NamedTuple):
+    """Where some cached rows lie, in 16 bytes a row.
 
     Attributes:
-        shards: The shards' files.
-        prefixes: The first 8 bytes of every key, in rising order, [N].
-        places: For each of those, its shard's position in `shards` and its row there, [N, 2].
+        prefixes: The first 8 bytes of each row's key, in rising order, [N].
+        places: For each of those, the number of its shard and its row there, [N, 2].
     """
 
-    shards: list[Path]
     prefixes: np.ndarray
     places: np.ndarray
+
+    @staticmethod
+    def joined(runs: Sequence["_Run"]) -> "_Run":
+        """Return the rows of all the `runs`, which need not be sorted, as one sorted run."""
+        prefixes, places = map(np.concatenate, zip(*runs, strict=True))
+        order = prefixes.argsort(kind="stable")
+        return _Run(prefixes[order], places[order])
+
+    def places_of(self, prefixes: np.ndarray) -> np.ndarray:
+        """Return the first place [2] of each of the `prefixes` that the run has."""
+        nearest = self.prefixes.searchsorted(prefixes)
+        is_inside = nearest < len(self.prefixes)
+        nearest = nearest[is_inside]
+        return self.places[nearest[self.prefixes[nearest] == prefixes[is_inside]]]
+
+    def without(self, shards: set[int]) -> "_Run":
+        """Return the run without the rows of the `shards` with these numbers."""
+        is_kept = ~np.isin(self.places[:, 0], list(shards))
+        return _Run(self.prefixes[is_kept], self.places[is_kept])
 
 
 def _prefixes(keys: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Images' features as an `.npz` file."""
 
+import itertools
 import logging
 import sys
 import zipfile
@@ -20,9 +21,12 @@ from fewshot_gp.encoders.registry import prior_encoder
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.features.file import FORMAT_VERSION
 from fewshot_gp.features.sources import ImageSource, Request
+from fewshot_gp.models.pile.state import MOST_ROWS
 from fewshot_gp.records import Features
 
 log = logging.getLogger(__name__)
+
+TABLE_SUFFIXES = label_table.SUFFIXES
 
 
 def looks_labelled(paths: Sequence[Path]) -> bool:
@@ -73,7 +77,10 @@ def of_unlabelled(paths: Sequence[Path], classes: Sequence[str], **options: Any)
         classes: Names to give zero-shot scores for, if any.
         **options: Those of `ImageClassifier`.
     """
-    images = PileOfImages([Path(str(path)) for path in as_items(paths)], fewest=1, **options)
+    files = [Path(str(path)) for path in itertools.islice(as_items(paths), MOST_ROWS + 1)]
+    if len(files) > MOST_ROWS:
+        raise FewShotError(f"An .npz file takes {MOST_ROWS:,} images. For more, give a .parquet file as --out.")
+    images = PileOfImages(files, fewest=1, **options)
     if images.unreadable:
         reasons = [f"{path} ({reason})" for path, reason in images.unreadable.items()]
         log.warning(f"{len(reasons):,} images cannot be read, and have no row: {listing(reasons, 3)}.")

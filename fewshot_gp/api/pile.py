@@ -258,12 +258,13 @@ class Pile:
         """
         return accuracy_interval(self._judged(), self._history)
 
-    def estimate_shares(self, random: Any = ()) -> Shares:
+    def estimate_shares(self, random: Any = (), uncounted: Any = ()) -> Shares:
         """Estimate each class's share of the whole pile, with intervals that include the model's own error.
 
         Args:
             random: Labelled rows that you drew at random. The model is fitted without them, and they correct its
                 errors. The random ones among the pile's own suggestions are used in that way too.
+            uncounted: Rows that only help the model, such as labelled images from elsewhere.
 
         Returns:
             The shares and their 90% intervals, in the order of `classes`.
@@ -275,16 +276,19 @@ class Pile:
             raise FewShotError(f"The random rows {listing(unlabelled)} have no label. Label them first.")
         # Leaving out over a quarter of the labels would weaken the model more than they help.
         suggested = [row for row in history.random_sample(self._workspace.random_order) if row in labels]
+        is_counted = torch.ones_like(self._labels, dtype=torch.bool)
+        is_counted[self._rows(uncounted)] = False
         sample = list(dict.fromkeys([*given, *suggested[: len(labels) // 4]]))
         state = state.without(sample)
-        probabilities = state.alone[state.rest].double().cpu().numpy()
+        probabilities = state.alone[state.rest & is_counted].double().cpu().numpy()
         fitted = state.labels[~state.rest].bincount(minlength=state.classes).cpu().numpy()
         error = 1 - probabilities.max(1).mean() if len(probabilities) else 0
         # As in the ensemble's folds, every class counts alike, so the small ones decide how much is known.
         rows = len(fitted) ** 2 / (1 / fitted).sum() - len(fitted) if fitted.all() else 0
-        position = state.rest.cumsum(0) - 1
-        known = {int(position[row]): labels[row] for row in sample}
-        return Shares.of(self.classes, probabilities, Reliability(float(error), 2 + rows), known, fitted)
+        position = (state.rest & is_counted).cumsum(0) - 1
+        known = {int(position[row]): labels[row] for row in sample if is_counted[row]}
+        counted = state.labels[~state.rest & is_counted].bincount(minlength=state.classes).cpu().numpy()
+        return Shares.of(self.classes, probabilities, Reliability(float(error), 2 + rows), known, counted)
 
     def stopped_helping(self) -> bool:
         """Tell whether more labels have stopped improving the predictions.

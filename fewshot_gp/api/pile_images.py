@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
@@ -17,10 +17,13 @@ from fewshot_gp._util.progress import progress
 from fewshot_gp.api.classifier import ImageClassifier
 from fewshot_gp.api.fitting import fit_ensemble
 from fewshot_gp.api.learning import ClassPrompts
+from fewshot_gp.api.options import ImageOptions
 from fewshot_gp.api.pile import Pile
+from fewshot_gp.api.starting import StartingModel
 from fewshot_gp.data.image_set import ImageSet
 from fewshot_gp.data.own.given import read_labelled
 from fewshot_gp.encoders.registry import middle_layers, prior_encoder
+from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.features.extractor import FeatureExtractor
 from fewshot_gp.features.feature_set import FeatureSet
@@ -33,7 +36,7 @@ from fewshot_gp.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
-_SCANS_SAMPLED = 200
+SCANS_SAMPLED = 200
 
 
 class PileOfImages:
@@ -42,6 +45,8 @@ class PileOfImages:
     Args:
         paths: The files.
         fewest: With fewer readable images than this, the pile is refused.
+        start: A saved model, which then decides the options. Its labelled images are further rows of the `pile`, which
+            come after those of the files.
         options: Those of `ImageClassifier`.
 
     Attributes:
@@ -51,15 +56,18 @@ class PileOfImages:
         names: The encoders' names.
     """
 
-    def __init__(self, paths: Sequence[Path], fewest: int = 2, **options: Any) -> None:
-        self._options = chosen = ImageClassifier(**options).options
+    def __init__(
+        self, paths: Sequence[Path], fewest: int = 2, start: StartingModel | None = None, **options: Any
+    ) -> None:
+        self.start = start
+        self._options = chosen = ImageClassifier(**options).options if start is None else start.model.options
         admit(len(paths), 0, chosen.device)
-        networks = chosen.networks()
-        settings = chosen.data.reading.resolve(chosen.device)
-        if settings.pixel_range is None:
-            sample = paths[:: 1 + len(paths) // _SCANS_SAMPLED]
-            extents = filter(None, (_extent(path, settings.scans) for path in sample))
-            settings = replace(settings, pixel_range=range_of(extents))
+        if start is None:
+            networks = chosen.networks()
+            settings = settings_for(chosen, paths[:: 1 + len(paths) // SCANS_SAMPLED])
+        else:
+            networks = start.model.networks
+            settings = start.model.settings
         self._extractor = FeatureExtractor.for_fitting(
             networks, settings, chosen.data, chosen.device, chosen.batch_size
         )
@@ -93,6 +101,7 @@ class PileOfImages:
 
         other = copy.copy(self)
         vars(other).pop("_blank", None)
+        vars(other).pop("_all_rows", None)
         other._seen_views = {path: views for path, views in self._seen_views.copy().items() if path in unchanged}
         other.paths = [path for path in paths if path in rows]
         other.unreadable = {path: why for path, why in self.unreadable.items() if path in unchanged} | unreadable
@@ -105,18 +114,21 @@ class PileOfImages:
         scorer = prior_encoder(self.names)
         prompts = from_templates(self._options.templates, classes)
         texts = self._extractor.class_embeddings(scorer, prompts) if scorer is not None and classes else None
-        return Features.with_prior(self._encoded, scorer, texts)
+        return Features.with_prior(self._all_rows, scorer, texts)
 
     def pile(self, classes: Sequence[str]) -> Pile:
         """Return a `Pile` of the images with these classes, and no label yet."""
         return self._blank.with_classes(classes, self.features(classes).prior)
 
-    def model(self, classes: Sequence[str], labels: Mapping[int, str]) -> SavedModel:
+    def model(
+        self, classes: Sequence[str], labels: Mapping[int, str], names: Mapping[str, str] | None = None
+    ) -> SavedModel:
         """Fit the GP ensemble on the features of the labelled rows.
 
         Args:
             classes: All class names. One without a label is known by its name, if an encoder can read that.
             labels: The class of each labelled row.
+            names: The present name of each class of the model that the pile starts from.
         """
         files: dict[str, list[Path]] = {}
         for row, label in labels.items():
@@ -130,26 +142,44 @@ class PileOfImages:
         train = FeatureSet.of(images, [features[rows] for features in self._encoded], self._extractor.origin)
         with self._viewing:
             train = self._viewer.with_views(train, images.images)
+        if self.start is not None:
+            train = self.start.renamed(names or {}, {found.digest for found in images.hashes}).merged(train)
+            named = [name for name in named if name not in train.classes]
         prompts = ClassPrompts(self.names, self._options.templates)
-        train = prompts.scored(
-            train.with_classes(named), prompts.of_new_classes(images.classes, named), self._extractor
+        train = prompts.scored(train.with_classes(named), prompts.of_new_classes(train.classes, named), self._extractor)
+        if self.start is None:
+            return fit_ensemble(train.with_near_copies(), {}, self._options.device)
+        before = self.start.model.saved
+        return replace(
+            fit_ensemble(train.with_near_copies(), before.parameters, self._options.device), policy=before.policy
         )
-        return fit_ensemble(train.with_near_copies(), {}, self._options.device)
+
+    @cached_property
+    def _all_rows(self) -> list[Tensor]:
+        """Each encoder's features of the files, and then of the starting model's labelled images."""
+        if self.start is None:
+            return self._encoded
+        pairs = zip(self._encoded, self.start.train.examples.features.encoded, strict=True)
+        return [torch.cat([own, earlier.to(own)]) for own, earlier in pairs]
 
     @cached_property
     def _blank(self) -> Pile:
         """The pile without classes. All others share its neighbours, which take long to find."""
+        earlier = [] if self.start is None else [record.name for record in self.start.train.records]
         return Pile(
-            self._encoded,
+            self._all_rows,
             middle_layers=middle_layers(self.names),
             device=str(self._options.device),
-            row_names=[path.name for path in self.paths],
+            row_names=[*(path.name for path in self.paths), *earlier],
             views=self._views,
         )
 
     def _views(self, rows: list[int]) -> list[Tensor | None] | None:
         """Return each encoder's features of the views of some rows' images, as `Pile` takes them."""
-        paths = [self.paths[row] for row in rows]
+        paths = [self.paths[row] for row in rows if row < len(self.paths)]
+        earlier = None if self.start is None else self.start.train.examples.views
+        if len(paths) < len(rows) and earlier is None:
+            return None
         with self._viewing:
             new = [path for path in paths if path not in self._seen_views]
             try:
@@ -160,7 +190,13 @@ class PileOfImages:
             if views is None and new:  # No encoder is shown views.
                 return None
             self._seen_views.update(zip(new, zip(*views or (), strict=True), strict=True))
-            each = [torch.stack(x) for x in zip(*(self._seen_views[path] for path in paths), strict=True)]
+            of_rows = [
+                self._seen_views[self.paths[row]]
+                if row < len(self.paths)
+                else tuple(x[row - len(self.paths)].cpu().float() for x in earlier or ())
+                for row in rows
+            ]
+            each = [torch.stack(x) for x in zip(*of_rows, strict=True)]
         return [x if x.shape[1] else None for x in each]
 
     def _encode(
@@ -184,6 +220,14 @@ class PileOfImages:
                     parts.append(batch.encoded)
                 bar.update(len(batch.items))
         return readable, unreadable, parts
+
+
+def settings_for(options: ImageOptions, sample: Iterable[Path]) -> EncodingSettings:
+    """Return how to read images under these `options`. Unless they give a pixel range, it is that of the `sample`."""
+    settings = options.data.reading.resolve(options.device)
+    if settings.pixel_range is not None:
+        return settings
+    return replace(settings, pixel_range=range_of(filter(None, (_extent(path, settings.scans) for path in sample))))
 
 
 def _extent(path: Path, scans: Any) -> Any:

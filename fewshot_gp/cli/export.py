@@ -28,10 +28,10 @@ def main(args: list[str] | None = None) -> None:
         from fewshot_gp.api.classifier import ImageClassifier
         from fewshot_gp.api.export.command import export
         from fewshot_gp.api.export.detectors import export_detector
-        from fewshot_gp.api.export.folder import require_new_folder, save_with_encoders
+        from fewshot_gp.api.export.folder import require_new_folder, save_as_new
         from fewshot_gp.api.export.onnx_file import as_output
         from fewshot_gp.api.export.taggers import export_tagger
-        from fewshot_gp.cli.jobs import (
+        from fewshot_gp.api.jobs import (
             is_detector,
             is_multi_label,
             ready_detector,
@@ -55,21 +55,21 @@ def main(args: list[str] | None = None) -> None:
         if is_detector(options.model):
             detector = ready_detector(options, device="cpu", cache_dir=options.cache_dir)
             if options.with_encoders:
-                save_with_encoders(detector, options.out)
+                save_as_new(detector, options.out)
             else:
                 export_detector(detector, options.out, options.int8, options.images)
             return
         if is_multi_label(options.model):
             tagger = ready_tagger(options, device="cpu", cache_dir=options.cache_dir)
             if options.with_encoders:
-                save_with_encoders(tagger.model, options.out)
+                save_as_new(tagger.model, options.out)
             else:
                 export_tagger(tagger, options.out, options.int8, options.images)
             return
         refuse_options(options, ["false_alarm_rate"], "a classifier")
         if options.with_encoders:
             model = ImageClassifier.load(options.model, options.encoders, cache_dir=options.cache_dir).model
-            save_with_encoders(model.with_policy(options.abstain_rate, options.max_error), options.out)
+            save_as_new(model.with_policy(options.abstain_rate, options.max_error), options.out)
         else:
             model = ready_model(
                 options.model, options.encoders, options.support, device="cpu", cache_dir=options.cache_dir

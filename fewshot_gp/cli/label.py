@@ -18,6 +18,7 @@ def main(args: list[str] | None = None) -> None:
         help="The CSV file to keep the labels in. By default, <its name>-labels.csv beside the folder.",
     )
     add("--out", type=user_path, help="For the model and the predictions. By default, a folder beside the labels.")
+    add("--model", type=user_path, help="A saved model to start from, with its classes, images and encoders.")
     add("--port", type=int, help="On 127.0.0.1. By default 8765, or any free one if that is taken.")
     add_encoding_options(parser)
     options = parser.parse_intermixed_args(args)

@@ -42,6 +42,13 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     """Add to `parser` the options of a command that runs a saved model on images."""
     add = parser.add_argument
     add("--support", type=user_path, action="append", help="An episodic model's class folders or label file.")
+    add_reading_options(parser)
+    add("--no_cache", action="store_true", help="Neither look for these images' features there, nor keep them.")
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    """Add to `parser` the options that say how a saved model reads images."""
+    add = parser.add_argument
     add("--encoders", nargs="+", metavar="NAME", help="Where the model's frozen encoders now lie, in their order.")
     add("--skip_unreadable", action="store_true", help="Leave out labelled images that cannot be read.")
     add_plane_option(parser)
@@ -49,7 +56,33 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--batch_size", type=int, default=16, help="Images that go through an encoder at once.")
     add("--precision", choices=("float32", "bfloat16", "float16"), help="Of the encoders. By default, the model's.")
     add("--cache_dir", type=user_path, help="As train's data.cache_dir: features, and the DINO and MoCo weights.")
-    add("--no_cache", action="store_true", help="Neither look for these images' features there, nor keep them.")
+
+
+def add_answer_options(parser: argparse.ArgumentParser) -> None:
+    """Add to `parser` the options that decide what is in each answer of a saved model."""
+    add = parser.add_argument
+    add("--top", type=int, default=3, help="How many of the likeliest classes to give.")
+    add("--examples", type=int, default=3, help="How many of the labelled images that weighed most to give.")
+    add("--coverage", type=float, help="The share of sets that should hold the class. By default, the run's.")
+    add("--abstain_rate", type=float, help="The share of familiar images to abstain on. By default, the run's.")
+    add("--max_error", type=float, help="Instead, abstain until at most this share of the answers is wrong.")
+    add("--false_alarm_rate", type=float, help="The share of good images that a detector of defects may flag.")
+    add("--shares", nargs="+", metavar="CLASS=SHARE", help="The classes' shares, if you know them: healthy=0.8")
+    parser.set_defaults(sort=None, together=False)
+
+
+def usual_answer_options() -> dict[str, Any]:
+    """Return the defaults of the options that `add_answer_options` adds."""
+    parser = argparse.ArgumentParser()
+    add_answer_options(parser)
+    return vars(parser.parse_args([]))
+
+
+def add_shard_options(parser: argparse.ArgumentParser) -> None:
+    """Add to `parser` the options of a command that can share a long list of images among processes."""
+    add = parser.add_argument
+    add("--shard", metavar="K/N", help="Do the K-th of N shares, in parts in the folder --out. It resumes if repeated.")
+    add("--devices", type=int, help="The number of GPUs, or of processes on the CPU. It resumes if repeated.")
 
 
 def add_plane_option(parser: argparse.ArgumentParser) -> None:

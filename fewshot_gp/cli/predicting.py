@@ -15,26 +15,42 @@ import torch
 
 from fewshot_gp._util import workbooks
 from fewshot_gp._util.destinations import is_stream
-from fewshot_gp._util.files import as_paths
+from fewshot_gp._util.files import as_paths, value_digest
 from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.permissions import closed_to
 from fewshot_gp._util.placeholders import why_not_here
 from fewshot_gp._util.progress import progress
-from fewshot_gp.api.writing import WRITERS, Columns, holds_answers, write_workbook
-from fewshot_gp.cli.jobs import Job, open_job
-from fewshot_gp.data.folders import images_under
+from fewshot_gp.api.jobs import Job, open_job, refuse_options
+from fewshot_gp.api.writing import WRITERS, Columns, cells_of, holds_answers, write_workbook
+from fewshot_gp.cli.sharding import in_parts
 from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.pile.state import admit
+from fewshot_gp.parts.listing import ImageList, named_paths
+from fewshot_gp.parts.tables import is_our_parquet, write_rows
+from fewshot_gp.parts.working import Work
+from fewshot_gp.saved import model_folder, read_description
 
 log = logging.getLogger(__name__)
 
 _FEW = 8
 _REASONS_SHOWN = 5
-_SUFFIXES = {".csv": "csv", ".xlsx": "xlsx", ".jsonl": "jsonl", ".ndjson": "jsonl", ".html": "html", ".htm": "html"}
+_SUFFIXES = {
+    ".csv": "csv",
+    ".xlsx": "xlsx",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".html": "html",
+    ".htm": "html",
+    ".parquet": "parquet",
+}
 
 
 def predict(options: Namespace) -> None:
     """Label the images in `options.paths`, and print the answers or write them to `options.out`."""
+    if options.shard is not None or options.devices is not None:
+        refuse_options(options, ("together", "sort"), "--shard or --devices, since each part is written by itself")
+        in_parts("predict", options, _work, "csv")
+        return
     paths = options.paths
     out, form = _destination(options.out, options.format)
     cards = options.cards
@@ -44,7 +60,7 @@ def predict(options: Namespace) -> None:
     output = None if out is None else _checked_output(out, options)
     if absent := [path for path in paths if not path.exists() and not why_not_here(path)]:
         log.warning(f"There is no file or folder {listing(absent)}.")
-    total = sum(sum(1 for _ in images_under(path)) if path.is_dir() else 1 for path in paths)
+    total = sum(1 for _ in named_paths(paths))
     if together or options.sort == "suggest":
         admit(total, 0, torch.device("cpu"))
     if total == len(absent):
@@ -55,7 +71,8 @@ def predict(options: Namespace) -> None:
     job = open_job(options)
     counts: Counter[str] = Counter()
     on_screen = out is None and sys.stdout.isatty() and not options.sort
-    stream = job.answers(paths, quick_start=total <= _FEW and form != "html")
+    images = (image for path in paths for image in ([path] if path.is_dir() else named_paths([path])))
+    stream = job.answers(images, quick_start=total <= _FEW and form != "html")
     answers = job.sorted(
         _counted(progress("Predicting", "image", stream, total=total, disable=on_screen), job, counts, out)
     )
@@ -77,12 +94,26 @@ def predict(options: Namespace) -> None:
     log.info(job.summary(counts["rows"] - counts["unreadable"], counts["flagged"]) + place)
 
 
+def _work(options: Namespace, images: ImageList) -> Work:
+    """Open the model for a share of the `images`. The parts are what is kept, so the cache is not used."""
+    options.no_cache = True
+    job = open_job(options)
+    decisive = "top", "examples", "coverage", "abstain_rate", "max_error", "false_alarm_rate", "shares", "plane"
+    settings = {name: getattr(options, name) for name in (*decisive, "precision", "batch_size")}
+    support = [record.pixels_sha256 for record in job.learnt] + job.classes if options.support else None
+    model = value_digest([read_description(model_folder(options.model)), support])
+    return Work(
+        job.columns.header, lambda paths: (cells_of(x, job.columns) for x in job.answers(paths)), model, settings
+    )
+
+
 def _destination(out: Path | None, form: str | None) -> tuple[Path | None, str]:
     """Return the file to write, or None for the standard output, and the format."""
     if out is not None and str(out) != "-":
         return out, form or _format_of(out)
-    if form == "xlsx":
-        raise FewShotError("A workbook cannot be printed. Give a file as --out, such as predictions.xlsx.")
+    if form in ("xlsx", "parquet"):
+        kind = "A workbook" if form == "xlsx" else "Parquet"
+        raise FewShotError(f"{kind} cannot be printed. Give a file as --out, such as predictions.{form}.")
     return None, form or ("table" if out is None else "csv")
 
 
@@ -90,7 +121,7 @@ def _checked_output(out: Path, options: Namespace) -> Output:
     if out.is_dir():
         raise FewShotError(f"{out} is a folder. Give a file as --out, such as {out / 'predictions.csv'}.")
     inputs = [*as_paths(options.support), *options.paths]
-    output = Output(out, "predict", holds_answers, inputs)
+    output = Output(out, "predict", lambda file: holds_answers(file) or is_our_parquet(file), inputs)
     output.check()
     return output
 
@@ -114,6 +145,8 @@ def _write_rows(answers: Iterable[Any], columns: Columns[Any], form: str, output
     with output.writing() as scratch:
         if form == "xlsx":
             write_workbook(answers, scratch, columns)
+        elif form == "parquet":
+            write_rows(scratch, form, columns.header, (cells_of(answer, columns) for answer in answers))
         else:
             with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
                 write(stream, is_file)

@@ -6,7 +6,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from fewshot_gp._util.files import read_json, read_versioned, value_digest
+import yaml
+
+from fewshot_gp._util.files import read_json, read_text, read_versioned, value_digest
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.experiments.task_log import log_file, read_failure
 from fewshot_gp.runs.contents import NEXT, newest
@@ -185,6 +187,22 @@ def _name_variants(experiments: list[Experiment]) -> None:
             # differ in them would look like a fair comparison.
             peers = same_method if key.startswith("model.") else same_data
             if key not in _SHOWN and any(peer.settings.get(key) != value for peer in peers):
-                shown = str(value)[:8] if key == "from_model" else value
+                shown = _name_of_the_model(own, peers) if key == "from_model" and value else value
                 parts.append(f"{key.removeprefix('model.')}={shown}")
         own.variant = ", ".join(parts)
+
+
+def _name_of_the_model(own: Experiment, peers: list[Experiment]) -> str:
+    """Return the name of the folder of the saved model that `own` tested, with its digest if that tells it apart."""
+
+    def folder(experiment: Experiment) -> Path:
+        config = experiment.first_run.folder / "config.yaml"
+        return Path(yaml.safe_load(read_text(config))["from_model"] if config.is_file() else "model")
+
+    def name(experiment: Experiment) -> str:
+        path = folder(experiment)
+        return path.parent.name if path.name == "model" and path.parent.name else path.name
+
+    digest = own.settings["from_model"]
+    others = [name(peer) for peer in peers if peer.settings.get("from_model") not in (None, digest)]
+    return f"{name(own)} {digest[:8]}" if name(own) in others else name(own)

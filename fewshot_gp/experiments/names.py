@@ -38,6 +38,7 @@ METHOD_NAMES = {
     "cdkt": "CDKT",
     "patchcore": "PatchCore",
     "anomaly_dino": "AnomalyDINO",
+    "gp_multi_label": "GP, several labels",
     "gp_anomaly": "GP variance",
 }
 

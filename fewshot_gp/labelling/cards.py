@@ -87,6 +87,8 @@ class Cards:
         names = dict(zip(fit.inputs.classes, self._names, strict=True))
         cards = []
         for row, likelier, probability in [] if fit.probabilities is None else fit.pile.doubted():
+            if row >= len(self._photos):  # It is an image of the model that the page started from.
+                continue
             photo = self._photos[row]
             record = self._now.record(photo)
             is_same_label = record.label is not None and record.label == names[fit.inputs.labels[row]]

@@ -1,6 +1,5 @@
 """The label command, once its arguments are parsed."""
 
-import errno
 import logging
 import socket
 from argparse import Namespace
@@ -13,8 +12,8 @@ from waitress import create_server
 
 from fewshot_gp._util.destinations import require_writable
 from fewshot_gp._util.locks import locked
+from fewshot_gp.api.starting import StartingModel
 from fewshot_gp.errors import FewShotError, listing
-from fewshot_gp.labelling.access import new_secret
 from fewshot_gp.labelling.catalogue import Catalogue
 from fewshot_gp.labelling.classes import class_name
 from fewshot_gp.labelling.folder import Folder, LeftOut
@@ -25,6 +24,8 @@ from fewshot_gp.labelling.server import build_app
 from fewshot_gp.labelling.session import Session
 from fewshot_gp.labelling.store import LabelStore
 from fewshot_gp.runs.stopping import Stopped
+from fewshot_gp.web.access import new_secret
+from fewshot_gp.web.pages import listen
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,11 @@ def label(options: Namespace, settings: dict[str, Any]) -> None:
     file = options.labels or find_label_file(root)
     folder = Folder(root, file, options.out or results_folder(file))
     classes = [class_name(name) for name in (options.classes or "").split(",") if name.strip()]
-    with _listener(options.port) as listener, open_session(folder, classes, settings) as session:
+    if options.model is not None:
+        start = StartingModel.load(options.model, **settings)
+        classes = [*map(class_name, start.train.classes), *classes]
+        settings = {"start": start}
+    with listen(options.port, PORT) as listener, open_session(folder, classes, settings) as session:
         if options.labels is None:
             remember_label_file(root, file)
         with suppress(Stopped):
@@ -121,17 +126,3 @@ def _serve(session: Session, listener: socket.socket) -> None:
         log.info(f"From another computer, first run: ssh -L {port}:127.0.0.1:{port} THIS_HOST")
         print(f"Open http://127.0.0.1:{port}/{secret}/", flush=True)
         server.run()
-
-
-def _listener(port: int | None) -> socket.socket:
-    """Return a socket that listens on 127.0.0.1. With no `port`, use the default, or any free one if it is taken."""
-    if port is not None and not 0 <= port < 2**16:
-        raise FewShotError(f"--port must be from 0 to 65535, but it is {port}.")
-    try:
-        return socket.create_server(("127.0.0.1", PORT if port is None else port))
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        if port is None:
-            return _listener(0)
-        raise FewShotError(f"The port {port} is in use. Choose another --port, or 0 for any.") from error

@@ -30,6 +30,7 @@ class Inputs:
         suggested: The labelled rows that the model suggested, as opposed to those that the user chose.
         skipped: The rows that are never suggested.
         ruled_out: For each class, the unlabelled rows that the user has marked as not of that class.
+        earlier_names: The present name of each class of the model that the page started from, unless it was deleted.
         catalogue: It tells which photo each row is.
         step: The position in the journal (the log of changes) at which the classes had these names.
     """
@@ -40,6 +41,7 @@ class Inputs:
     suggested: set[int]
     skipped: set[int]
     ruled_out: dict[str, set[int]]
+    earlier_names: dict[str, str]
     catalogue: Catalogue = field(compare=False)
     step: int = field(compare=False)
 
@@ -179,19 +181,26 @@ class Fitter:
         if known is None or known[0] is not inputs.images or known[1].classes != inputs.classes:
             known = self._unlabelled = (inputs.images, inputs.images.pile(inputs.classes))
         pile = known[1].copy()
+        photos = len(inputs.images.paths)
+        if inputs.images.start is not None:
+            earlier = inputs.images.start.labels(inputs.earlier_names)
+            pile.label([photos + row for row in earlier], list(earlier.values()))
+            pile.skip([row for row in range(photos, len(pile)) if row - photos not in earlier])
         pile.label(list(inputs.labels), list(inputs.labels.values()), suggested=list(inputs.suggested))
         pile.skip(list(inputs.skipped))
         for name, rows in inputs.ruled_out.items():
             pile.rule_out(list(rows), name)
         if len(inputs.classes) < 2:
             return PileFit(inputs, pile, None, {})
-        suspects = {row: (name, probability) for row, name, probability in pile.rare_suspects()}
-        return PileFit(inputs, pile, pile.predict_proba(), suspects)
+        suspects = {row: (name, probability) for row, name, probability in pile.rare_suspects() if row < photos}
+        return PileFit(inputs, pile, pile.predict_proba()[:photos], suspects)
 
 
 def _estimated(fit: PileFit) -> Estimate:
     if fit.probabilities is None:
         return Estimate(fit.inputs)
-    if len(fit.inputs.labels) == len(fit.pile):
-        return Estimate(fit.inputs, shares=fit.pile.estimate_shares())
-    return Estimate(fit.inputs, fit.pile.accuracy_interval(), fit.pile.stopped_helping(), fit.pile.estimate_shares())
+    photos = len(fit.probabilities)
+    shares = fit.pile.estimate_shares(uncounted=range(photos, len(fit.pile)))
+    if len(fit.inputs.labels) == photos:
+        return Estimate(fit.inputs, shares=shares)
+    return Estimate(fit.inputs, fit.pile.accuracy_interval(), fit.pile.stopped_helping(), shares)

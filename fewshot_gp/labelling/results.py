@@ -85,7 +85,7 @@ class Results:
         take_away(path, closed_to([folder.root, folder.label_file, *more_sources], path))
 
     def _model(self, fit: PileFit, probabilities: np.ndarray, remarks: list[str]) -> Path:
-        model = fit.inputs.images.model(fit.inputs.classes, fit.inputs.labels)
+        model = fit.inputs.images.model(fit.inputs.classes, fit.inputs.labels, fit.inputs.earlier_names)
         with atomic(folder := free_name(self._out / "model")) as scratch:
             model.save(scratch)
             self._make_private(scratch)

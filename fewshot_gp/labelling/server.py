@@ -1,6 +1,5 @@
 """The HTTP routes of the labelling page. Of the user's files, they serve only the photos being labelled."""
 
-import mimetypes
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,12 +8,13 @@ from werkzeug.exceptions import HTTPException
 
 from fewshot_gp._util.files import value_digest
 from fewshot_gp.errors import FewShotError, explain
-from fewshot_gp.labelling.access import guard
 from fewshot_gp.labelling.cards import Cards
 from fewshot_gp.labelling.results import Results
 from fewshot_gp.labelling.session import Change, Session
 from fewshot_gp.labelling.state import Conflict
 from fewshot_gp.labelling.status import status_of, why_unmatched
+from fewshot_gp.web.access import guard
+from fewshot_gp.web.pages import new_app
 
 T = TypeVar("T")
 
@@ -24,8 +24,7 @@ _PATIENCE = 0.3  # Seconds that new suggestions wait for a fit of the newest lab
 
 def build_app(session: Session, secret: str) -> Flask:
     """Return the web application of a session, which answers under `/<secret>/` alone."""
-    mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers refuse to run.
-    app = Flask(__name__)
+    app = new_app(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 2**22
     guard(app, secret)
     results = Results(session)

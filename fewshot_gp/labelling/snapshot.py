@@ -1,6 +1,7 @@
 """The labels matched to the photos at one moment, which is what the page's views are made from."""
 
 from fewshot_gp.labelling.catalogue import Catalogue
+from fewshot_gp.labelling.classes import class_name, same_name
 from fewshot_gp.labelling.fitting import Inputs
 from fewshot_gp.labelling.folder import Photo
 from fewshot_gp.labelling.state import Record
@@ -19,12 +20,18 @@ class Snapshot:
         skipped: The skipped photos.
         replaced: The unlabelled photos whose file has replaced a labelled photo, each with that photo's label.
         unmatched: The labelled records that have no photo in the pile.
+        earlier_names: The present name of each class of the model that the page started from, unless it was deleted.
     """
 
     def __init__(self, store: LabelStore, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self.step = len(store.journal.steps)
         self.classes = store.classes
+        start = catalogue.images.start
+        self.earlier_names = {}
+        for name in () if start is None else start.train.classes:
+            if now := same_name(store.journal.name_now(class_name(name), 0) or "", self.classes):
+                self.earlier_names[name] = now
         self.records: dict[str, Record] = {}
         self.labelled: list[Photo] = []
         self.skipped: list[Photo] = []
@@ -72,4 +79,14 @@ class Snapshot:
                 for name in ruled_out.keys() & record.left_out_of:
                     ruled_out[name].add(rows[photo_id])
         images = self.catalogue.images
-        return Inputs(images, list(self.classes), labels, suggested, skipped, ruled_out, self.catalogue, self.step)
+        return Inputs(
+            images,
+            list(self.classes),
+            labels,
+            suggested,
+            skipped,
+            ruled_out,
+            self.earlier_names,
+            self.catalogue,
+            self.step,
+        )

@@ -36,7 +36,7 @@ def status_of(session: Session, results: Results) -> dict[str, Any]:
             "replaced": len(now.replaced),
             "unmatched": len(now.unmatched),
             "left_out": len(now.catalogue.left_out),
-            "calibrated": len(counts) == len(now.classes) > 1,
+            "calibrated": len({*counts, *now.earlier_names.values()}) == len(now.classes) > 1,
             "interval": fitter.estimate.interval,
             "stopped_helping": fitter.estimate.stopped_helping,
             "is_current": fitter.estimate.inputs is fitter.wanted,

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,21 @@ def model_folder(path: str | os.PathLike[str]) -> Path:
     if any((folder / name).is_file() for name in (_DESCRIPTION, _TENSORS)):
         return folder
     return folder / "model" if (folder / "model" / _DESCRIPTION).is_file() else folder
+
+
+def model_name(path: Path) -> str:
+    """Return what to call the saved model at `path`: its folder's name, or for a run's `model/` that of the run."""
+    return model_names([path])[0]
+
+
+def model_names(paths: Sequence[Path]) -> list[str]:
+    """Return a name for the saved model at each of the `paths`, with as many parent folders as tell them apart."""
+    folders = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100  (links keep their own names)
+    folders = [x.parent if x.name == "model" and (x.parent / "config.yaml").exists() else x for x in folders]
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(set(folders)):
+        depth += 1
+    return ["/".join(folder.parts[-depth:]) for folder in folders]
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fewshot_gp import grid
+from fewshot_gp import ImageClassifier, grid
+from fewshot_gp.cli import main
+from tests import fakes
 from tests.cluster import DAEMONS, one_node_slurm
 from tests.commands import QUICK, ensemble, metrics, wait_until
 
@@ -57,6 +59,20 @@ def test_an_array_runs_on_a_real_slurm_and_survives_a_requeue(data_root, clip_na
     train(*ensemble(clip_name), *cpu, "--output_dir", "alone")
     assert metrics(out / "gp_eurosat/4-shot/seed0") == metrics("alone")
     assert "error" not in json.loads((long / "run.json").read_text())
+
+
+@pytest.mark.skipif(not all(DAEMONS.values()), reason="needs SLURM and munge, such as Debian's slurm-wlm")
+@pytest.mark.slow
+def test_an_array_of_shards_gives_the_rows_of_one_run(clip_name, predict):
+    ImageClassifier(clip_name).fit(fakes.make_swatches("photos", 5)).save("model")
+    exported = f"--export=ALL,FEWSHOT_PYTHON={sys.executable},CUDA_VISIBLE_DEVICES=,FEWSHOT_GP_PRECISION=float32"
+    with one_node_slurm() as run:
+        job = ["predict", "model", "photos", "--out", "parts"]
+        run("sbatch", "--array=1-2", "--partition=work", exported, SLURM / "predict_array.sbatch", *job)
+        wait_until(lambda: not run("squeue", "--noheader"))
+    main(["merge", "parts", "--out", "merged.csv"])
+    predict("model", "photos", "--out", "alone.csv", "--no_cache", "--device", "cpu")
+    assert Path("merged.csv").read_bytes() == Path("alone.csv").read_bytes()
 
 
 STAND_IN = """#!/usr/bin/env bash

@@ -1,29 +1,20 @@
 """The page in a real browser."""
 
-import shutil
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from werkzeug.serving import make_server
 
 from fewshot_gp.labelling.fitting import Fitter
 from tests import fakes
 from tests.labelling.running import SECRET, Editor
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium, such as Debian's chromium")]
+pytestmark = pytest.mark.slow
 ODD = "<img src=x onerror=alert(1)>"
 PATIENCE = 30_000
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
 @pytest.fixture

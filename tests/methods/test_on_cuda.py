@@ -3,9 +3,9 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch.testing import assert_close
 
-from fewshot_gp.methods import CDKT, METHODS
+from fewshot_gp.methods import CDKT, METHODS, AnomalyMethod
 from fewshot_gp.methods.episodic_data import EpisodicDataModule
-from tests import commands
+from tests import commands, fakes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -72,10 +72,16 @@ def test_every_episodic_method_runs(name, train):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_every_method_runs_with_deterministic_algorithms(name, train, clip_name):
+def test_every_method_runs_with_deterministic_algorithms(name, train, clip_name, dino):
     args = commands.CDKT if METHODS[name].data_class is EpisodicDataModule else commands.ensemble(clip_name)
     if name == "clip_lora":
         args = [*args, "--model.steps", 3]
+    elif issubclass(METHODS[name], AnomalyMethod):
+        fakes.make_mvtec("bottle")
+        args = ["--config", "gp_anomaly.yaml", "--data.path", "bottle", "--data.encoders", f"[{dino}]"]
+    elif name == "gp_multi_label":
+        fakes.make_spotted("leaves/labels.csv")
+        args = commands.own_folder(clip_name, "leaves/labels.csv")
     try:
         train(
             *args,
@@ -90,7 +96,10 @@ def test_every_method_runs_with_deterministic_algorithms(name, train, clip_name)
         )
     finally:
         torch.use_deterministic_algorithms(False)
-    assert commands.metrics("run")["accuracy"] > 0.1
+    figures = commands.metrics("run")
+    assert (
+        next(figures[key] for key in ("accuracy", "auroc", "held_out_mean_average_precision") if key in figures) > 0.1
+    )
 
 
 def test_images_kept_on_the_device_are_those_that_the_host_would_send(data_root, monkeypatch):

@@ -23,7 +23,7 @@ from fewshot_gp.api.pile_images import PileOfImages
 from fewshot_gp.labelling.results import RESULTS
 from fewshot_gp.labelling.session import Change, Session
 from fewshot_gp.labelling.store import LabelStore
-from fewshot_gp.methods import METHODS
+from fewshot_gp.methods import METHODS, FrozenFeatureMethod
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.runs.checkpoints import Checkpoints
 
@@ -56,6 +56,7 @@ def write_models():
         if issubclass(method, EpisodicMethod)
         else [*on_clip, "--method", name, *SHORTER.get(name, [])]
         for name, method in METHODS.items()
+        if issubclass(method, EpisodicMethod | FrozenFeatureMethod)
     }
     commands["gp_ensemble_one_shot"] = [*on_clip, "--data.path", "single"]
     commands["gp_ensemble_paper"] = [*on_clip, "--model.recipe", "paper"]

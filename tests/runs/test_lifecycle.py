@@ -96,7 +96,7 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
 
 def test_every_method_has_an_overlay():
     overlays = {Path(name).stem for name in shipped_names() if name.startswith("methods/")}
-    assert overlays == METHODS.keys() - {"cdkt", "gp_ensemble", "gp_anomaly"}
+    assert overlays == METHODS.keys() - {"cdkt", "gp_ensemble", "gp_anomaly", "gp_multi_label"}
 
 
 @pytest.mark.slow

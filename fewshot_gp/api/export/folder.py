@@ -1,4 +1,4 @@
-"""The folder that `export --with_encoders` writes: a saved model with its encoders inside."""
+"""The new folder that `add` and `export --with_encoders` write a saved model into."""
 
 from pathlib import Path
 
@@ -13,18 +13,18 @@ from fewshot_gp.errors import FewShotError
 def require_new_folder(out: Path) -> None:
     """Refuse any place but an empty folder, or one that can be made."""
     if (out / "model.json").exists():
-        raise FewShotError(f"{out} already holds a model, which export never replaces. Choose another --out.")
+        raise FewShotError(f"{out} already holds a model, which is never replaced. Choose another --out.")
     require_outside_models(out)
     require_writable(out)
     if out.is_dir() and any(out.iterdir()):
-        raise FewShotError(f"{out} is not empty. With --with_encoders, give a new folder as --out.")
+        raise FewShotError(f"{out} is not empty. Give a new folder as --out.")
 
 
-def save_with_encoders(model: ImageModel | Inspector, out: Path) -> None:
-    """Save the model and its encoders in the new folder `out`."""
+def save_as_new(model: ImageModel | Inspector, out: Path, with_encoders: bool = True) -> None:
+    """Save the `model` in the new folder `out`, `with_encoders` or without."""
     require_new_folder(out)
     if out.is_dir():  # It may be a mounted volume, which cannot be replaced by a rename.
-        model.save(out, with_encoders=True)
+        model.save(out, with_encoders=with_encoders)
         return
     with atomic(real_path(out)) as scratch:
-        model.save(scratch, with_encoders=True)
+        model.save(scratch, with_encoders=with_encoders)

@@ -13,6 +13,7 @@ from fewshot_gp.data.image_set import STAGES, ImageSet
 from fewshot_gp.data.outliers import UNKNOWN, match_classes
 from fewshot_gp.data.own.duplicates import Finding, Screened, find_near_copies, without_copies
 from fewshot_gp.data.own.joining import joined, read_listings
+from fewshot_gp.data.own.label_table import holds_predictions
 from fewshot_gp.data.own.layouts import ONE_CLASS_ADVICE, Classes, Listing
 from fewshot_gp.data.screening import Screen, content_key
 from fewshot_gp.errors import FewShotError, listing, suggestion
@@ -80,7 +81,13 @@ class OwnImages:
             screen: Checks that the images are readable.
             admit: Refuses too many images before they are decoded.
         """
-        return split_for_training(self._listing, self._place, screen, admit)
+        found = self._listing
+        if all(path.is_file() and holds_predictions(path) for path in self.paths):
+            log.warning(
+                f"Only the checked and corrected rows of {self._place} are learnt, and none of the images of the model "
+                f"that wrote it. To keep those, run: fewshot-gp add MODEL {self._place} --out NEW_MODEL"
+            )
+        return split_for_training(found, self._place, screen, admit)
 
     def for_testing(self, screen: Screen, classes: Sequence[str]) -> Splits:
         """Return the images to test a fitted model on: the test split, or else all of them.

@@ -157,6 +157,12 @@ def read_plain_table(file: Path, classes: Collection[str] = ()) -> tuple[Table, 
     return table, path, label
 
 
+def holds_predictions(file: Path) -> bool:
+    """Return whether a label `file` is one that a saved model has written, and not the labelling page."""
+    plain = _plain(find_columns(file)[0].header)
+    return _is_predicted(plain) and "rareclass" not in plain
+
+
 def several_labels(place: str, labels: list[str]) -> FewShotError:
     """Return the error for an image that has more than one label.
 

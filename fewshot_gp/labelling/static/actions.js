@@ -1,5 +1,5 @@
 // The changes that a user makes, and this tab's history of them for undo.
-import { $, counted } from "./dom.js";
+import { $, counted } from "../shared/dom.js";
 import { reportFailure, say } from "./messages.js";
 import { ask, enqueue, shared } from "./server.js";
 

@@ -1,6 +1,6 @@
 // The sidebar's list of classes, and the dialog that renames, merges or deletes one.
 import { addClass, mergeClass, renameClass } from "./actions.js";
-import { $, counted, make, number, showList } from "./dom.js";
+import { $, counted, make, number, showList } from "../shared/dom.js";
 import { attachPicker, tidy } from "./picker.js";
 import { classNames, onStatus, shared } from "./server.js";
 

@@ -1,6 +1,6 @@
 // The Grid view: many photos of one class, to confirm at once. All of its tiles fit on the screen.
 import { leaveOut, saveLabels } from "./actions.js";
-import { $, make, percent, picture, showList } from "./dom.js";
+import { $, make, percent, picture, showList } from "../shared/dom.js";
 import { say } from "./messages.js";
 import { ask, classNames, loading, saved, shared } from "./server.js";
 

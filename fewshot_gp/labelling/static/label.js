@@ -1,7 +1,7 @@
 // The Label view: the suggested photos, one at a time.
 // The next ones are loaded ahead, so a key shows the next photo at once while its label is still being saved.
 import { saveLabels } from "./actions.js";
-import { $, make, percent, picture, showList } from "./dom.js";
+import { $, make, percent, picture, showList } from "../shared/dom.js";
 import { say } from "./messages.js";
 import { attachPicker } from "./picker.js";
 import { ask, busy, classNames, loading, refreshStatus, saved, shared } from "./server.js";

@@ -1,5 +1,5 @@
 // The foot of the page: the last thing that happened, and the problems that stay until they are mended or dismissed.
-import { $, make, showList } from "./dom.js";
+import { $, make, showList } from "../shared/dom.js";
 
 const problems = new Map();
 

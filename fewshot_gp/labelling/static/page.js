@@ -1,7 +1,7 @@
 // The frame around the views: switching between them, undo, and the notices.
 import { restoreHistory, takeLatest, undo, useSavedFile } from "./actions.js";
 import "./classes.js";
-import { $, counted, number, showList } from "./dom.js";
+import { $, counted, number, showList } from "../shared/dom.js";
 import * as grid from "./grid.js";
 import { listenToKeys } from "./keys.js";
 import * as label from "./label.js";

@@ -1,6 +1,6 @@
 // A text field that offers the classes which match what is typed. Only Enter or a click picks one.
 import { pendingClasses } from "./actions.js";
-import { make } from "./dom.js";
+import { make } from "../shared/dom.js";
 import { classNames } from "./server.js";
 
 export const tidy = (text) => text.normalize("NFC").trim().replace(/\s+/g, " ");

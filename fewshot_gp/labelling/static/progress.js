@@ -1,5 +1,5 @@
 // The top of the sidebar: the accuracy's interval, its curve, and the counts.
-import { $, make, number } from "./dom.js";
+import { $, make, number } from "../shared/dom.js";
 import { onStatus } from "./server.js";
 
 const MOST_NAMED = 3;

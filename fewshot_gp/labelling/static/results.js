@@ -1,5 +1,5 @@
 // The dialog that saves the model, the predictions and the sorted copies.
-import { $ } from "./dom.js";
+import { $ } from "../shared/dom.js";
 import { whyUncalibrated } from "./progress.js";
 import { ask, busy, onStatus, saved, shared } from "./server.js";
 

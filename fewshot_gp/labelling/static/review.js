@@ -1,7 +1,7 @@
 // The Review view: every label, those that look wrong, the skipped photos and the replaced ones, a page at a time.
 // A tile stays in its place when it is corrected, so the next click lands on what the user has seen.
 import { saveLabels } from "./actions.js";
-import { $, make, number, percent, picture, pictureAddress, showList, showPager } from "./dom.js";
+import { $, make, number, percent, picture, pictureAddress, showList, showPager } from "../shared/dom.js";
 import { reportFailure } from "./messages.js";
 import { attachPicker } from "./picker.js";
 import { ask, classNames, loading, saved, shared } from "./server.js";

@@ -1,5 +1,5 @@
 // The views that list the files which are left out, and the label file's rows that have no photo.
-import { $, make, showPager } from "./dom.js";
+import { $, make, showPager } from "../shared/dom.js";
 import { ask, loading } from "./server.js";
 
 const PAGE = 100;

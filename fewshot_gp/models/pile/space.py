@@ -3,7 +3,8 @@
 It needs no labels, so it is computed once for a pile.
 """
 
-from typing import NamedTuple, Self
+import math
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ NEIGHBOURS = 8
 _SAMPLE = 10_000
 _BLOCK = 2**24  # The most cosines at once.
 _VARIANCE_FLOOR = 0.3
+_MOST_EXACT = 20_000  # On a CPU, more rows are compared only with those of the nearest cells.
+_ROWS_A_CELL = 200
+_CELLS_SEARCHED = 12
 
 
 class Space(NamedTuple):
@@ -67,8 +71,29 @@ def _principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _nearest(directions: Tensor) -> Tensor:
     count = min(NEIGHBOURS, len(directions) - 1)
+    if len(directions) > _MOST_EXACT and directions.is_cpu:
+        return _nearly_nearest(directions, count)
     found = []
     for rows in torch.arange(len(directions), device=directions.device).split(max(1, _BLOCK // len(directions))):
         cosines = (directions[rows] @ directions.mT).scatter_(1, rows[:, None], -2)
         found.append(cosines.topk(count).indices)
     return torch.cat(found)
+
+
+def _nearly_nearest(directions: Tensor, count: int) -> Tensor:
+    """Find each row's neighbours [M, count] through Faiss's inverted file, in time that is nearly linear in M."""
+    import faiss
+
+    rows = directions.detach().contiguous().numpy()
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    cells = math.ceil(len(rows) / _ROWS_A_CELL)
+    index: Any = faiss.index_factory(rows.shape[1], f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
+    index.cp.max_points_per_centroid = 50
+    index.train(rows)
+    index.add(rows)
+    index.nprobe = _CELLS_SEARCHED
+    found = torch.from_numpy(index.search(rows, count + 1)[1])
+    # Among exact copies, a row need not be its own first result. A search of nearly empty cells gives −1.
+    own = torch.arange(len(found))[:, None]
+    is_useless = (found == own) | (found < 0)
+    return found.where(found >= 0, own).gather(1, is_useless.byte().argsort(dim=1, stable=True))[:, :count]

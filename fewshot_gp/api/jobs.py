@@ -4,10 +4,11 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from PIL import Image
 from typing_extensions import override
 
 from fewshot_gp.api.answers import Answer, AnswerColumns
@@ -16,13 +17,19 @@ from fewshot_gp.api.explaining.sheet import Sheet, contact_sheet
 from fewshot_gp.api.image_model import ImageModel
 from fewshot_gp.api.inspection.answers import Inspection, InspectionColumns
 from fewshot_gp.api.inspection.inspector import Inspector, describe_threshold
-from fewshot_gp.api.inspection.pages import inspection_sheet
+from fewshot_gp.api.inspection.pages import inspection_sheet, overlay
 from fewshot_gp.api.options import ImageOptions
 from fewshot_gp.api.tagging.answers import MultiLabelAnswer, MultiLabelColumns
 from fewshot_gp.api.tagging.pages import tag_sheet
 from fewshot_gp.api.tagging.tagger import Tagger
 from fewshot_gp.api.writing import Columns, in_order
+from fewshot_gp.calibration.decisions import Policy
+from fewshot_gp.data.own.parts import BAD, GOOD
+from fewshot_gp.data.screening import Screen
 from fewshot_gp.errors import FewShotError, listing
+from fewshot_gp.images.reading import UnreadableImage
+from fewshot_gp.images.scans import Scans
+from fewshot_gp.records import ImageRecord
 from fewshot_gp.saved import finds_defects, gives_several_labels, model_folder, read_description
 
 log = logging.getLogger(__name__)
@@ -114,6 +121,22 @@ def reading_options(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
+class Review(NamedTuple):
+    """What a person needs to check one answer.
+
+    Attributes:
+        labels: The labels that the image is given.
+        headline: The answer in a few words.
+        reasons: Sentences on why it needs a look, if it does.
+        need: A number that is the higher the more it does.
+    """
+
+    labels: list[str]
+    headline: str
+    reasons: list[str]
+    need: float
+
+
 class Job(ABC):
     """A saved model with the options of a command, which answers images.
 
@@ -121,7 +144,18 @@ class Job(ABC):
         options: The parsed command line.
         columns: How the answers are written.
         orders: For each value of `--sort` that sorts finished answers, the key of `in_order`.
+        kind: What messages call such a model.
+        answer_class: The class of its answers.
+        multi_label: Whether it may give an image several labels.
+        classes: The labels that it gives.
+        reader: The saved model with its encoders.
     """
+
+    kind: ClassVar[str]
+    answer_class: ClassVar[type]
+    multi_label: ClassVar[bool] = False
+    classes: list[str]
+    reader: ImageModel | Inspector
 
     options: Namespace
     columns: Columns[Any]
@@ -143,6 +177,34 @@ class Job(ABC):
     def summary(self, answered: int, flagged: int) -> str:
         """Return a sentence on so many `answered` images, of which so many were `flagged` for a look."""
 
+    @abstractmethod
+    def review(self, answer: Any) -> Review:
+        """Return what a person needs to check the `answer` for a readable image."""
+
+    @property
+    def scans(self) -> Scans:
+        """How images of many bits, bands or planes are read."""
+        return self.reader.scans
+
+    @property
+    def learnt(self) -> Sequence[ImageRecord]:
+        """The labelled images that the model has."""
+        return self.reader.example_files.records
+
+    def screen(self) -> Screen:
+        """Return what checks labelled images, and reads them as the model does."""
+        return self.reader.options.data.screen(self.reader.saved.encoding)
+
+    def labels_of(self, answer: Any) -> list[str]:
+        """Return the labels in an `answer`, or raise an error if its image cannot be read."""
+        if answer.error is not None:
+            raise UnreadableImage(answer.path, answer.error)
+        return self.review(answer).labels
+
+    def drawn_over(self, picture: Image.Image, answer: Any) -> Image.Image:
+        """Return an image's `picture`, with any heat map that its `answer` has."""
+        return picture
+
     def sorted(self, answers: Iterable[Any]) -> Iterable[Any]:
         """Return the `answers` in the order that `--sort` asks for."""
         order = self.orders.get(self.options.sort)
@@ -152,6 +214,8 @@ class Job(ABC):
 class Classifying(Job):
     """The job of a model that gives each image one class."""
 
+    kind = "a classifier"
+    answer_class = Answer
     orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]] = {
         "uncertainty": lambda answer: (-answer.uncertainty, -(answer.variance or 0)),
         "confidence": lambda answer: (answer.confidence, 0),
@@ -164,7 +228,9 @@ class Classifying(Job):
         self.options = options
         self.model = ready_model(options.model, options.encoders, options.support, **reading_options(options))
         self.model = self.model.with_shares(parsed_shares(options.shares))
+        self.reader = self.model
         head = self.model.head
+        self.classes = list(head.classes)
         self.columns = AnswerColumns(
             min(options.top, len(head.classes)), min(options.examples, len(head.images)), head.classes
         )
@@ -192,10 +258,21 @@ class Classifying(Job):
         return answer.abstain
 
     @override
+    def review(self, answer: Answer) -> Review:
+        confidence = answer.confidence or 0
+        reasons = self.model.head.held_out.reasons(confidence, answer.variance, self._policy) if answer.abstain else []
+        if reasons and answer.set[1:]:
+            reasons.append(f"It could also be {listing(answer.set[1:], 3)}.")
+        return Review([str(answer.label)], f"{answer.label}, {confidence:.0%}", reasons, -confidence)
+
+    @override
     def page(self, answers: Iterable[Answer]) -> Sheet:
         options = self.options
-        policy = self.model.saved.policy.asked(options.coverage, options.abstain_rate, options.max_error)
-        return contact_sheet(self.model, answers, policy, options.cards, options.sort, options.together)
+        return contact_sheet(self.model, answers, self._policy, options.cards, options.sort, options.together)
+
+    @property
+    def _policy(self) -> Policy:
+        return self.model.saved.policy.asked(self.options.coverage, self.options.abstain_rate, self.options.max_error)
 
     @override
     def summary(self, answered: int, flagged: int) -> str:
@@ -205,6 +282,8 @@ class Classifying(Job):
 class Inspecting(Job):
     """The job of a model that finds defects."""
 
+    kind = "a detector of defects"
+    answer_class = Inspection
     orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]] = {"score": lambda answer: (-answer.score, 0)}
 
     def __init__(self, options: Namespace) -> None:
@@ -212,6 +291,8 @@ class Inspecting(Job):
             raise FewShotError(f"--sort {options.sort} is for classifiers. A detector of defects sorts by score.")
         self.options = options
         self.model = ready_detector(options, **reading_options(options))
+        self.reader = self.model
+        self.classes = [GOOD, BAD]
         self.columns = InspectionColumns()
         log.info(describe_threshold(self.model.detector, self.model.detector.alarm()))
 
@@ -222,6 +303,15 @@ class Inspecting(Job):
     @override
     def needs_a_look(self, answer: Inspection) -> bool:
         return answer.anomalous
+
+    @override
+    def review(self, answer: Inspection) -> Review:
+        reasons = ["It is stranger than good images are, where the picture is coloured."] if answer.anomalous else []
+        return Review([str(answer.label)], f"{answer.label}, score {answer.score:.2f}", reasons, answer.score or 0)
+
+    @override
+    def drawn_over(self, picture: Image.Image, answer: Inspection) -> Image.Image:
+        return overlay(picture, answer)
 
     @override
     def page(self, answers: Iterable[Inspection]) -> Sheet:
@@ -235,6 +325,9 @@ class Inspecting(Job):
 class Tagging(Job):
     """The job of a model that gives an image several labels."""
 
+    kind = "a model of several labels"
+    answer_class = MultiLabelAnswer
+    multi_label = True
     orders: ClassVar[dict[str, Callable[[Any], tuple[float, float]]]] = {
         "uncertainty": lambda answer: (-answer.uncertainty, -answer.variance),
         "confidence": lambda answer: (-len(answer.doubtful), -answer.variance),
@@ -245,7 +338,9 @@ class Tagging(Job):
             raise FewShotError(f"--sort {options.sort} is not for several labels. Sort by uncertainty or confidence.")
         self.options = options
         self.model = ready_tagger(options, **reading_options(options))
-        self.columns = MultiLabelColumns(self.model.labels)
+        self.reader = self.model.model
+        self.classes = self.model.labels
+        self.columns = MultiLabelColumns(self.classes)
 
     @override
     def answers(self, images: Iterable[Any], quick_start: bool = False) -> Iterator[MultiLabelAnswer]:
@@ -254,6 +349,16 @@ class Tagging(Job):
     @override
     def needs_a_look(self, answer: MultiLabelAnswer) -> bool:
         return answer.abstain
+
+    @override
+    def review(self, answer: MultiLabelAnswer) -> Review:
+        def with_chances(names: list[str]) -> str:
+            return ", ".join(f"{name} {answer.probabilities[name]:.0%}" for name in names)
+
+        reasons = [f"It is unsure of {with_chances(answer.doubtful)}."] if answer.doubtful else []
+        if (answer.variance or 0) > self.model.predictor.variance_limit:
+            reasons.append("It is unlike the labelled images.")
+        return Review(answer.labels, with_chances(answer.labels) or "no label", reasons, len(answer.doubtful))
 
     @override
     def page(self, answers: Iterable[MultiLabelAnswer]) -> Sheet:

@@ -1,0 +1,1 @@
+"""The serve command: a page to drop images on, and `POST /predict`."""
