@@ -18,7 +18,14 @@ nav:
       - Reading a prediction: uncertainty.md
       - Explaining a prediction: explaining.md
       - Using it from Python: python.md
+      - Improving a model: improving.md
+      - Serving a model: serving.md
       - Deploying a model: deploying.md
+      - Predicting millions of images: millions.md
+  - Other questions:
+      - Finding defects: defects.md
+      - Counting the classes: counting.md
+      - Several labels an image: several-labels.md
   - For researchers:
       - Tutorial: tutorial-research.md
       - Training: training.md

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 from torchmetrics import Metric
 
-from fewshot_gp import Answer, Explanation, GPEnsembleClassifier, plugins
+from fewshot_gp import Answer, Explanation, GPEnsembleClassifier, MultiLabelAnswer, Shares, plugins
 from fewshot_gp._util import discovery
 from fewshot_gp.api.inspection.answers import Inspection
 from fewshot_gp.methods import METHODS
@@ -54,6 +54,10 @@ def check_example(code):
             checks.append(partial(_check_answers, value))
         elif isinstance(value, list) and value and isinstance(value[0], Inspection):
             checks.append(partial(_check_inspections, value))
+        elif isinstance(value, list) and value and isinstance(value[0], MultiLabelAnswer):
+            checks.append(partial(_check_labels, value))
+        elif isinstance(value, Shares):
+            checks.append(partial(_check_shares, value))
         elif isinstance(value, Explanation):
             checks.append(partial(_check_explanation, value))
         elif isinstance(value, GPEnsembleClassifier):
@@ -68,6 +72,17 @@ def check_example(code):
 def _check_inspections(answers):
     good, stained = ([x.score for x in answers if kind in Path(x.path).parent.name] for kind in ("good", "stained"))
     assert max(good) < min(stained)
+
+
+def _check_labels(answers):
+    """The last three bits of an example image's number say whether it has each colour."""
+    colours = list(enumerate(("blue", "green", "red")))
+    right = [(name in x.labels) == bool(int(Path(x.path).stem) >> bit & 1) for x in answers for bit, name in colours]
+    assert sum(right) >= 0.85 * len(right)
+
+
+def _check_shares(found):
+    assert ((found.low <= 0.25) & (found.high >= 0.25)).all()
 
 
 def _check_runs(count):

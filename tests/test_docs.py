@@ -108,13 +108,12 @@ def test_the_tutorial_for_practitioners_runs_from_start_to_finish(example_files,
                 args += ["--port", "0"]
             if command in ("train", "evaluate") and "run" not in args:
                 args += ["--report", "false"]  # Drawing a report is slow, so only the first run has one.
-            if command == "train" and "run2" in args:
-                args += ["--data.folds", "0"]  # This model is evaluated on test images instead.
             cli.main([command, *args])
 
     assert len(served) == 1
     assert Path("run/report.html").exists()
     assert Path("answers.html").exists()
+    assert "fixed" in Path("comparison.html").read_text(encoding="utf-8")
     first = metrics("run")
     assert first["accuracy_low"] < first["accuracy"] < first["accuracy_high"]
 

@@ -15,12 +15,11 @@ from torchvision.transforms.functional import to_tensor
 
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.encoders.shortcuts import every_token
-from fewshot_gp.encoders.taps import image_tower, transformer_blocks
+from fewshot_gp.encoders.taps import FINAL_NORMS, image_tower, transformer_blocks
 from fewshot_gp.errors import FewShotError
 
 # The cost of attention grows with the square of the number of patches, so a longer side is cut into tiles.
 _MOST_PATCHES_ALONG_A_TILE = 56
-_FINAL_NORMS = ("layernorm", "norm", "ln_post", "post_layernorm", "fc_norm")
 
 
 class Look(NamedTuple):
@@ -92,7 +91,7 @@ class PatchReader:
         self.looks = looks
         tower = image_tower(encoder.network)
         self._blocks = transformer_blocks(tower)
-        norms = [norm for key in _FINAL_NORMS if isinstance(norm := getattr(tower, key, None), nn.LayerNorm)]
+        norms = [norm for key in FINAL_NORMS if isinstance(norm := getattr(tower, key, None), nn.LayerNorm)]
         if not self._blocks or not norms or encoder.side is None:
             raise FewShotError(
                 f"Defects are found in the patches of a plain vision transformer, which {name} is not. "

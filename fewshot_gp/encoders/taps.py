@@ -22,6 +22,7 @@ _EARLY_DEPTHS = (1 / 6, 1 / 3)
 _MIDDLE_DEPTHS = (1 / 2, 2 / 3, 5 / 6, 11 / 12)
 _MEAN_WEIGHT = 0.7
 _GRID = 7
+FINAL_NORMS = ("layernorm", "norm", "ln_post", "post_layernorm", "fc_norm")
 _PLACES_A_SIDE = 5
 GRID_PLACES = _PLACES_A_SIDE**2
 
@@ -183,7 +184,7 @@ def _grid(network: nn.Module) -> Tap:
     blocks = transformer_blocks(tower)
     if not blocks:
         raise FewShotError("A grid is read from a vision transformer with one stack of blocks, and this is none.")
-    norms = [getattr(tower, name, None) for name in ("layernorm", "norm", "ln_post", "post_layernorm")]
+    norms = [getattr(tower, name, None) for name in FINAL_NORMS]
     norm = next((module for module in norms if isinstance(module, nn.LayerNorm)), None)
 
     def read(seen: list[tuple[Tensor, Tensor]]) -> Tensor:
