@@ -69,7 +69,7 @@ def neighbours(targets: Targets) -> None:
     examples = synthetic(30_000, 20, [384])
     accuracies = []
     for most_exact in (0, 30_000):
-        space._MOST_EXACT = most_exact
+        space._MOST_EXACT = most_exact  # noqa: SLF001
         pile = Pile(examples.features.encoded[0], classes=range(20))
         pile.label(range(100), examples.labels[:100])
         accuracies.append(100 * (pile.predict() == examples.labels.numpy()).mean())

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import to_tensor
 
 from fewshot_gp.encoders.frozen import FrozenEncoder
 from fewshot_gp.encoders.shortcuts import every_token
@@ -108,7 +108,9 @@ class PatchReader:
     def prepare(self, image: Image.Image) -> list[Tensor]:
         """Return an RGB `image` as the network's input for each look, [3, height, width]."""
         resized = (image.resize(tiling.size[::-1], Image.Resampling.BICUBIC) for tiling in self.tilings)
-        return [torch.addcmul(self.black, to_tensor(picture), self.white - self.black) for picture in resized]
+        # torchvision could do this, but importing it would slow the start of every prediction.
+        values = (torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() / 255 for picture in resized)
+        return [torch.addcmul(self.black, x, self.white - self.black) for x in values]
 
     def read(self, inputs: Sequence[Tensor]) -> list[Tokens]:
         """Return the `Tokens` of each look, given its `inputs` from `prepare`, stacked as [B, 3, height, width]."""

@@ -50,7 +50,8 @@ def test_add_needs_no_old_image_changes_no_old_file_and_compare_shows_the_gain(o
         x.path for x in answers if x.label == "yellow"
     }
     assert Path("changes.html").read_text().count("data:image/jpeg") == len(table("changes.csv"))
-    assert "No image tells them apart" in run(capsys, "compare", "old", "old", "tested")
+    assert "No image tells them apart" in run(capsys, "compare", "new", "new", "tested")
+    assert "Neither model has the classes yellow" in run(capsys, "compare", "old", "old", "tested", fails=True)
     assert "every one of these" in run(capsys, "compare", "old", "new", "more", fails=True)
 
 

@@ -56,7 +56,7 @@ def test_adding_equals_fitting_all_at_once_and_needs_no_old_image(model, clip_na
     monkeypatch.setattr(CachedEncoder, "_encode", lambda self, x, *more: encoded.extend(x) or encode(self, x, *more))
     grown = ImageClassifier.load(Path("saved").rename("moved"))
     grown.add({"RED": "own/red", "blue": sorted(Path("own/blue").iterdir())}).add("own")
-    assert len(encoded) == 14 + 2  # The new images, and a prompt for each new class.
+    assert len(encoded) == 14 * 4 + 2  # The new images with three views each, and a prompt for each new class.
     assert (grown.classes, opinions(grown)) == (model.classes, pytest.approx(opinions(model), abs=1e-4))
     assert [name.replace("first", "own") for name in grown.add("own").examples] == model.examples
 

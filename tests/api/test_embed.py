@@ -50,7 +50,7 @@ def test_images_without_labels_give_rows_for_a_pile(clip_name, capsys):
     ("args", "message"),
     [
         (["absent", "--out", "f.npz"], "no file or folder absent"),
-        (["a", "--out", "f.csv"], "ends in .npz"),
+        (["a", "--out", "f.npy"], "ends in .npz"),
         (["a/red", "--out", "f.npz", "--test_path", "a"], "goes with labelled images"),
     ],
 )

@@ -173,7 +173,7 @@ def test_eight_bit_weights_are_smaller_and_close(clip_name, monkeypatch, caplog)
     assert_portable(onnx.load("True.onnx"))
     stored = {tuple(x.dims) for x in onnx.load("True.onnx").graph.initializer if x.data_type == onnx.TensorProto.INT8}
     assert stored == {(32, 3, 16, 16)}  # The exporter turns tensors of up to 8,192 values back into floats.
-    shapes = {tuple(whole.shape) for whole, _ in graph._quantised(load_encoder(clip_name).network.visual).values()}
+    shapes = {tuple(whole.shape) for whole, _ in graph.quantised(load_encoder(clip_name).network.visual).values()}
     # Not the last projection, [32, 16], whose first axis is its input's. At its real size OpenVINO gets that wrong.
     assert shapes == {(32, 3, 16, 16), (96, 32), (32, 32), (128, 32), (32, 128)}
     runs = [runtime(Path("True.onnx").read_bytes()) for runtime in RUNTIMES.values()]

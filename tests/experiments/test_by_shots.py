@@ -15,7 +15,6 @@ from scipy import stats
 
 from fewshot_gp.experiments.by_shots import paired
 from fewshot_gp.experiments.names import METHOD_NAMES
-from fewshot_gp.experiments.report import METRICS
 from fewshot_gp.methods import METHODS
 from fewshot_gp.report import main
 
@@ -27,7 +26,9 @@ def run(title, method, shots, seed, accuracy, encoders=("clip_rn50",), **setting
     task = {"dataset": title, "title": title, "shots": shots, "encoders": encoders}
     for name, content in {
         "run": {"format_version": 1, "identity": identity | settings, "task": task, "departures": []},
-        "metrics": dict.fromkeys(METRICS, accuracy),
+        "metrics": dict.fromkeys(
+            ("accuracy", "ece", "ece_raw", "nll", "brier", "set_coverage", "set_size", "fit_seconds"), accuracy
+        ),
         "curves": {"format_version": 1, "reliability": [[1], [0.5], [0.5]]},
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(content))

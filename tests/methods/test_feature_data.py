@@ -88,7 +88,7 @@ def test_a_job_that_cannot_fit_fails_before_any_encoder_is_loaded(refused, monke
 def test_validation_is_subsampled_and_encoded_only_for_methods_that_use_it(load, train, clip_name, caplog):
     assert load(max_val_images=4).validation.labels.tolist() == [0, 1, 2, 3]
     assert "4 of the 8 validation images" in caplog.text
-    assert "encoded 64 images" in train(*ensemble(clip_name), "--data.cache_dir", "a").err
+    assert "encoded 112 images" in train(*ensemble(clip_name), "--data.cache_dir", "a").err
     assert "encoded 8 images" in train(*ensemble(clip_name), "--data.cache_dir", "a", "--model.recipe", "paper").err
 
 

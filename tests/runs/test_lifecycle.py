@@ -63,7 +63,8 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
         np.savez("features.npz", **fakes.feature_arrays())
         args = ["--config", config, "--data.path", "features.npz"]
     else:
-        args = ["-c", "gp_eurosat.yaml", "-c", config, "--data.encoders", f"[{clip_name}]", "--data.shots", 3]
+        args = ["-c", "gp_eurosat.yaml", "-c", config, "--data.encoders", f"[{clip_name}]"]
+        args += [] if config == "demo.yaml" else ["--data.shots", 3]
     if config.endswith("_folder.yaml"):
         args += ["--data.path", every_root / "CUB_200_2011/images" if episodic else fakes.make_swatches("swatches")]
     printed = train(
@@ -85,8 +86,8 @@ def test_every_shipped_config_writes_a_run_folder(config, train, predict, clip_n
     shifted = {key for key in values if key.startswith("ood/") and config == "gp_pacs.yaml"}
     assert values.keys() - {"accuracy_answered"} - shifted == calibration | others | extra
     assert sum(key.endswith("/accuracy") for key in shifted) == (3 if config == "gp_pacs.yaml" else 0)
-    # Chance is 0.2 or 0.25. The demo's task is hard, and it gets only three steps here.
-    assert (0.3 if config == "demo.yaml" else 0.7) < values["accuracy"] <= 1
+    # Chance is 0.2 or 0.25. For the demo it is 0.1, and the tiny encoder knows colours but no digits.
+    assert (0.4 if config == "demo.yaml" else 0.7) < values["accuracy"] <= 1
     assert f"{values['accuracy']:.1%}" in printed or f"{values['accuracy']:.2%}" in printed
     if config.startswith("methods/"):
         support = ["--support", fakes.make_swatches("support", 3, 50)] * episodic
@@ -115,7 +116,7 @@ def test_the_saved_config_repeats_the_run_and_never_overwrites(either, train):
 
 
 def test_the_ensemble_uses_its_prior_and_encodes_once(train, clip_name):
-    assert "encoded 64 images" in train(*ensemble(clip_name), "--output_dir", "a").err
+    assert "encoded 112 images" in train(*ensemble(clip_name), "--output_dir", "a").err  # 16 with 3 views, and 48.
     cache = snapshot("default-cache")
     assert "encoded 0 images" in train(*ensemble(clip_name), "--output_dir", "b").err
     assert snapshot("default-cache") == cache

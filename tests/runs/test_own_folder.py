@@ -22,7 +22,7 @@ def test_cross_validation_fits_everything_again_without_each_fold(train, clip_na
     (x,), prior, y = [x.numpy() for x in rows.features.encoded], rows.features.prior.numpy(), rows.labels.numpy()
     own, covered = np.zeros(28), np.zeros(28)
     for held in (np.arange(28) % 7 % 3 == fold for fold in range(3)):
-        model = GPEnsembleClassifier().fit(x[~held], y[~held], prior[~held])
+        model = GPEnsembleClassifier().fit(x[~held], y[~held], prior[~held], views=rows.views[0].numpy()[~held])
         own[held] = model.predict_proba(x[held], prior[held])[np.arange(held.sum()), y[held]]
         covered[held] = model.predict_set(x[held], prior[held])[np.arange(held.sum()), y[held]]
     found = metrics("run")
@@ -78,7 +78,7 @@ def test_a_run_knows_its_images_and_not_their_place(train, refused, clip_name):
     args = [*own_folder(clip_name, moved), "--output_dir", "run", "--overwrite", "true"]
     assert "--data.skip_unreadable true" in refused(*args)
     assert snapshot("run") == before
-    assert "encoded 1 images" in train(*args, "--data.skip_unreadable", "true").err
+    assert "encoded 4 images" in train(*args, "--data.skip_unreadable", "true").err  # One, and its views.
 
 
 def test_a_saved_model_is_tested_on_a_folder_of_some_of_its_classes(train, clip_name):

@@ -101,7 +101,7 @@ def test_a_whole_ensemble_run_matches(accelerator, train, clip_name, own_root, m
     args = [*ensemble(clip_name), "--data.root", own_root]
     for devices in (1, 2):
         printed = train(*args, *on(devices, accelerator), "--output_dir", devices, "--data.cache_dir", f"c{devices}")
-        assert "encoded 63 images" in printed.err
+        assert "encoded 111 images" in printed.err
     assert ranks_seen == [1, 2]
     assert metrics("2") == pytest.approx(metrics("1"), abs=1e-6)
     curves = [json.loads(Path(name, "curves.json").read_text()) for name in "12"]

@@ -92,7 +92,9 @@ def _nearly_nearest(directions: Tensor, count: int) -> Tensor:
     index.train(rows)
     index.add(rows)
     index.nprobe = _CELLS_SEARCHED
-    found = torch.from_numpy(index.search(rows, count + 1)[1])
+    # Rows of one cell search much the same cells, which then stay in the CPU's cache.
+    order = index.quantizer.assign(rows, 1)[:, 0].argsort(kind="stable")
+    found = torch.from_numpy(index.search(rows[order], count + 1)[1][order.argsort()])
     # Among exact copies, a row need not be its own first result. A search of nearly empty cells gives −1.
     own = torch.arange(len(found))[:, None]
     is_useless = (found == own) | (found < 0)
