@@ -39,7 +39,11 @@ def main(args: list[str] | None = None) -> None:
             refuse_options(options, ["sentences"], "a detector of defects")
             learner = AnomalyDetector.load(*arguments, **reading_options(options))
             before = learner.model.saved
+            good_before = len(learner.model.detector.groups)
             learner.add(options.labelled)
+            good = len(learner.model.detector.groups) - good_before
+            bad = len(learner.model.saved.images) - len(before.images) - good
+            log.info(f"It learnt {good:,} images as good, and {bad:,} as defective, which go in a folder called bad.")
         else:
             learner = ImageClassifier.load(*arguments, lazy=True, **reading_options(options))
             before = learner.model.saved
