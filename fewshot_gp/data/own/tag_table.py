@@ -19,6 +19,7 @@ SEPARATOR = " | "
 PROBABILITY = "probability of "
 """How the heading of a label's column begins, in the files that `predict` writes."""
 _SEPARATORS = "|\n;,"
+_UNKNOWN = {"", "na", "n/a", "nan"}  # R and NumPy write these for an empty cell.
 
 
 class Tags(NamedTuple):
@@ -62,7 +63,8 @@ def read_tag_rows(file: Path, known: Collection[str], notes: list[str]) -> list[
     plain = [plain_heading(heading) for heading in table.header]
     is_predicted = {"guess", "doubtful"} <= set(plain)
     known = {*known, *(composed(x.removeprefix(PROBABILITY)) for x in table.header if x.startswith(PROBABILITY))}
-    if found["label"] is None and columns and all(x.casefold() in BITS for n in columns for x in table.column(n)):
+    if found["label"] is None and (bits := _columns_of_bits(table, columns, file, notes)):
+        columns = bits
         tags: list[Tags | None] = [_of_bits(table.header, cells, columns) for _, cells in table.rows]
     elif len(columns) == 1:
         tags = _of_lists(
@@ -97,9 +99,26 @@ def read_tag_rows(file: Path, known: Collection[str], notes: list[str]) -> list[
     return kept
 
 
+def _columns_of_bits(table: Table, columns: list[int], file: Path, notes: list[str]) -> list[int]:
+    """Return those of the `columns` that hold 0 and 1, and refuse any other value in them."""
+    cells = {n: {cell.casefold() for cell in table.column(n)} - _UNKNOWN for n in columns}
+    if len(columns) == 1 and not cells[columns[0]] <= BITS.keys():  # It holds names, which may be numbers.
+        return []
+    bits = [n for n in columns if not cells[n].isdisjoint(BITS)]
+    for line, row in table.rows:
+        if wrong := [n for n in bits if row[n].casefold() not in _UNKNOWN and row[n].casefold() not in BITS]:
+            raise FewShotError(
+                f"Line {line} of {file} has '{row[wrong[0]]}' under {table.header[wrong[0]]}, a column of 0 and 1. "
+                "Write 0 or 1, or nothing if it is unknown. If the column is no label, delete it."
+            )
+    if bits and (others := [table.header[n] for n in columns if n not in bits]):
+        notes.append(f"These columns of {file} have no 0 or 1, and are not taken as labels: {listing(others)}.")
+    return bits
+
+
 def _of_bits(header: list[str], cells: list[str], columns: list[int]) -> Tags | None:
     """Return the tags in a row of 0 and 1, or None if all its cells are empty."""
-    values = {composed(header[n]): BITS[cells[n].casefold()] for n in columns if cells[n]}
+    values = {composed(header[n]): BITS[cells[n].casefold()] for n in columns if cells[n].casefold() not in _UNKNOWN}
     present = frozenset(name for name, value in values.items() if value)
     return Tags(present, frozenset(values) - present) if values else None
 
@@ -122,6 +141,8 @@ def _of_lists(
         used = "".join(mark for mark in _SEPARATORS if any(mark in cell for cell in free))
         # A file has one separator, so that a name may hold another. People who correct answers may type any.
         names = [_split(cell, used if is_predicted else used[:1], known) for cell in cells]
+        whole = {*known, *(name for own in names for name in own)}
+        names = [[x for name in own for x in _as_typed_by_hand(name, whole, known)] for own in names]
         if not used and len(set(paths)) == len(paths):
             names = _split_at_spaces(cells, file, known)
     lines = {name: line for (line, _), own in reversed([*zip(table.rows, names, strict=True)]) for name in own}
@@ -144,6 +165,12 @@ def _split(cell: str, separators: str, known: Collection[str]) -> list[str]:
     if cell in known or not separators:
         return [cell] if cell else []
     return [name for part in cell.split(separators[0]) for name in _split(part.strip(), separators[1:], known)]
+
+
+def _as_typed_by_hand(name: str, labels: Collection[str], known: Collection[str]) -> list[str]:
+    """Split a `name` at another separator than its file's, if all its parts are `labels` elsewhere."""
+    parts = _split(name, _SEPARATORS, known)
+    return parts if all(part in labels for part in parts) else [name]
 
 
 def _split_at_spaces(cells: list[str], file: Path, known: Collection[str]) -> list[list[str]]:

@@ -26,6 +26,7 @@ FILES = {
     "pandas.csv": "path,labels\na.png,\"['rust', 'scab']\"\nb.png,['rust']\nc.png,['scab']\nd.png,[]\n",
     "rows.csv": "path,label\na.png,rust\nb.png,rust\nc.png,scab\na.png,scab\nd.png,\n",
     "bits.csv": "path,rust,scab\na.png,1,1\nb.png,1,0\nc.png,0,TRUE\nd.png,0,0\n",
+    "remarks.csv": "path,rust,remarks,scab\na.png,1,wet,1\nb.png,1,,0\nc.png,0,,1\nd.png,0,,0\n",
     "_classes.csv": "filename, rust, scab\na.png, 1, 1\nb.png, 1, 0\nc.png, 0, 1\nd.png, 0, 0\n",
     "studio.json": json.dumps([*STUDIO, {"data": {"image": "e.png"}, "annotations": []}]),
     "studio.csv": 'image,choice\na.png,"{""choices"":[""rust"",""scab""]}"\nb.png,rust\nc.png,scab\nd.png,\n',
@@ -52,7 +53,7 @@ def test_each_form_gives_the_same_labels_and_needs_the_key(name):
     found = read(Path("set", name))
     assert labels_of(found) == LABELS
     assert not found.targets(["rust", "scab"]).isnan().any()
-    with pytest.raises(FewShotError, match=r"data\.multi_label"):
+    with pytest.raises(FewShotError, match="column of 0 and 1" if name == "remarks.csv" else r"data\.multi_label"):
         read_listing(Path("set", name))
 
 
@@ -71,8 +72,9 @@ def test_a_roboflow_export_keeps_its_splits():
     assert {stage: len(found.tags) for stage, found in find_tagged(Path("export")).items()} == {"train": 4, "test": 4}
 
 
-def test_an_empty_cell_among_zeros_and_ones_is_unknown():
-    Path("set/x.csv").write_text("path,rust,scab\na.png,1,\nb.png,,\n")
+@pytest.mark.parametrize("empty", ["", "NA", "nan"])
+def test_an_empty_cell_among_zeros_and_ones_is_unknown(empty):
+    Path("set/x.csv").write_text(f"path,rust,scab\na.png,1,{empty}\nb.png,{empty},\n")
     assert read("set/x.csv").targets(["rust", "scab"]).allclose(torch.tensor([[1, torch.nan]]), equal_nan=True)
 
 
@@ -81,6 +83,7 @@ def test_an_empty_cell_among_zeros_and_ones_is_unknown():
     [
         ("a.png,potted plant\nb.png,dining table\n", ["dining table", "potted plant"]),
         ('a.png,"rust, late|dining table"\nb.png,table\n', ["dining table", "rust, late", "table"]),
+        ('a.png,rust|scab\nb.png,"scab, rust"\nc.png,rust;scab\n', ["rust", "scab"]),
         ("a.png,partly_cloudy primary\nb.png,clear primary\n", ["clear", "partly_cloudy", "primary"]),
     ],
 )
@@ -94,7 +97,8 @@ def test_a_name_keeps_its_own_spaces_and_commas(rows, expected):
     [
         ("path,labels\na.png,dining table\nb.png,table\n", "one label or several"),
         ("path,rust,scab\na.png,1,0\na.png,0,0\n", "with and without rust"),
-        ("path,rust,scab\na.png,1,maybe\n", "column of 0 and 1"),
+        ("path,rust,scab\na.png,1,0\nb.png,1,maybe\n", "Line 3 .* 'maybe' under scab"),
+        ("path,rust,scab\na.png,some,none\n", "column of 0 and 1"),
         ("path,labels\na.png,#N/A\n", "spreadsheet error"),
     ],
 )
