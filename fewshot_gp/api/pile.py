@@ -274,10 +274,10 @@ class Pile:
         given = self._rows(random)
         if unlabelled := [row for row in given if row not in labels]:
             raise FewShotError(f"The random rows {listing(unlabelled)} have no label. Label them first.")
-        # Leaving out over a quarter of the labels would weaken the model more than they help.
         suggested = [row for row in history.random_sample(self._workspace.random_order) if row in labels]
         is_counted = torch.ones_like(self._labels, dtype=torch.bool)
         is_counted[self._rows(uncounted)] = False
+        # Leaving out over a quarter of the labels would weaken the model more than they help.
         sample = list(dict.fromkeys([*given, *suggested[: len(labels) // 4]]))
         state = state.without(sample)
         probabilities = state.alone[state.rest & is_counted].double().cpu().numpy()

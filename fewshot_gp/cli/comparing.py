@@ -5,10 +5,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.permissions import closed_to
+from fewshot_gp._util.templates import html_template
 from fewshot_gp.api.comparison import Comparison, compare_models
 from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.explaining.pages import Thumbnails
@@ -70,8 +69,7 @@ def compare(options: Namespace) -> None:
 
 def _write_page(found: Comparison, scans: Scans, output: Output) -> None:
     thumbnails = Thumbnails(scans, ExampleFiles(), _SIDE)
-    environment = Environment(loader=PackageLoader("fewshot_gp", "api"), autoescape=True, undefined=StrictUndefined)
-    page = environment.get_template("comparison.html.jinja").render(
+    page = html_template("api", "comparison.html.jinja").render(
         found=found, picture=thumbnails.of_file, most=_MOST_PICTURES, name_of=lambda path: Path(path).name
     )
     output.write(page, closed_to(thumbnails.files, output.path))

@@ -8,13 +8,12 @@ from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from fewshot_gp._util import workbooks
 from fewshot_gp._util.destinations import require_outside_models, require_writable
 from fewshot_gp._util.files import atomic
 from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.seeding import generator
+from fewshot_gp._util.templates import html_template
 from fewshot_gp._util.text import to_cell
 from fewshot_gp.api.counting import Counted, count_classes, read_sample, require_labels_used
 from fewshot_gp.api.jobs import reading_options, ready_model, require_classifier
@@ -89,8 +88,7 @@ def _write(shares: Mapping[Path, Shares], output: Output | None) -> None:
         write_aligned([["path", "class", "share", "90% interval"], *lines], sys.stdout, "<<>>")
         return
     if output.path.suffix.lower() == ".html":
-        environment = Environment(loader=PackageLoader("fewshot_gp", "api"), autoescape=True, undefined=StrictUndefined)
-        output.write(environment.get_template("shares.html.jinja").render(shares=shares))
+        output.write(html_template("api", "shares.html.jinja").render(shares=shares))
     else:
         with output.writing() as scratch:
             write_records(_HEADER, rows, scratch, output.path.suffix.lower())

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from fewshot_gp._util.permissions import closed_to
+from fewshot_gp._util.templates import html_template
 from fewshot_gp.api.explaining.pages import Thumbnails
 from fewshot_gp.api.inspection import pages
 from fewshot_gp.api.inspection.inspector import Inspector, describe_threshold
@@ -61,10 +60,7 @@ def write_inspection_page(
         "defective, tested": method.results.curves.get("bad_scores"),
     }
     figures = {"scores": plots.anomaly_scores(scores, metrics["threshold"])} if any(scores.values()) else {}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("fewshot_gp", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    page = environment.get_template("runs/inspection.html.jinja").render(
+    page = html_template(".", "runs/inspection.html.jinja").render(
         title=title,
         style=macros.style(),
         verdict=inspection_verdict(metrics, "RUN_FOLDER"),

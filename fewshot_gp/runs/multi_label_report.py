@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import jinja2
 from torch import Tensor
 
 from fewshot_gp._util.permissions import closed_to
+from fewshot_gp._util.templates import html_template
 from fewshot_gp.api.tagging import pages
 from fewshot_gp.api.tagging.answers import MultiLabelAnswer
 from fewshot_gp.api.tagging.tagger import Tagger
@@ -37,12 +37,13 @@ def write_multi_label_page(
         notes: The run's warnings.
     """
     tagger = method.tagger()
-    by_label = _held_out_by_label(tagger)
+    by_label: dict[str, dict[str, float]] = {}
     if method.tested:
-        by_label = {}
         for key in (key for key in metrics if key.startswith("label/")):
             label, _, name = key.removeprefix("label/").rpartition("/")
             by_label.setdefault(label, {})[name] = metrics[key]
+    else:
+        by_label = _held_out_by_label(tagger)
     macros = pages.macros()
     thumbnails = pages.thumbnails_of(tagger)
     wrong = sorted(method.tested, key=lambda tested: -_surprise(*tested))[:_SHOWN]
@@ -53,10 +54,7 @@ def write_multi_label_page(
         for answer, targets in wrong
         if _surprise(answer, targets)
     ]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("fewshot_gp", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    page = environment.get_template("runs/multi_label.html.jinja").render(
+    page = html_template(".", "runs/multi_label.html.jinja").render(
         title=title,
         style=macros.style(),
         verdict=multi_label_verdict(metrics, "RUN_FOLDER"),
@@ -79,5 +77,10 @@ def _held_out_by_label(tagger: Tagger) -> dict[str, dict[str, float]]:
 
 def _surprise(answer: MultiLabelAnswer, targets: Tensor) -> float:
     """Return the largest gap between probability and target among an answer's wrong labels, or 0 without any."""
-    cells = zip(answer.probabilities.items(), targets.tolist(), strict=True)
-    return max((abs(p - y) for (name, p), y in cells if y == (name not in answer.labels)), default=0)
+    gaps = []
+    for (name, probability), target in zip(answer.probabilities.items(), targets.tolist(), strict=True):
+        is_missed = target == 1 and name not in answer.labels
+        is_false_alarm = target == 0 and name in answer.labels
+        if is_missed or is_false_alarm:
+            gaps.append(abs(probability - target))
+    return max(gaps, default=0)

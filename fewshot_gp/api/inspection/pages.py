@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from fewshot_gp._util.templates import html_template
 from fewshot_gp.api.explaining.pages import data_url
 from fewshot_gp.api.explaining.sheet import MOST_BYTES, Sheet
 from fewshot_gp.api.inspection.answers import Inspection
@@ -39,8 +39,7 @@ def overlay(image: Image.Image, answer: Inspection) -> Image.Image:
 
 def macros() -> Any:
     """Return the macros of this folder's pages.html.jinja, which give HTML when called."""
-    environment = Environment(loader=PackageLoader("fewshot_gp", "api"), autoescape=True, undefined=StrictUndefined)
-    return environment.get_template("inspection/pages.html.jinja").module
+    return html_template("api", "inspection/pages.html.jinja").module
 
 
 def card(page: Any, answer: Inspection, image: Image.Image | None) -> str:

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from fewshot_gp._util.templates import html_template
 from fewshot_gp.api.explaining.pages import Thumbnails
 from fewshot_gp.api.explaining.sheet import MOST_BYTES, Sheet
 from fewshot_gp.api.tagging.answers import MultiLabelAnswer
@@ -19,8 +18,7 @@ _SPARE_BYTES = 10_000  # For the page around the cards.
 
 def macros() -> Any:
     """Return the macros of this folder's pages.html.jinja, which give HTML when called."""
-    environment = Environment(loader=PackageLoader("fewshot_gp", "api"), autoescape=True, undefined=StrictUndefined)
-    return environment.get_template("tagging/pages.html.jinja").module
+    return html_template("api", "tagging/pages.html.jinja").module
 
 
 def thumbnails_of(tagger: Tagger) -> Thumbnails:
