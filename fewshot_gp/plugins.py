@@ -73,6 +73,18 @@ M = TypeVar("M", bound=type)
 _OWNERS: dict[tuple[str, str], str] = {}
 """For each kind of part and registered name, the name of the class or function that was registered under it."""
 
+# The names of the methods that are not such baselines. Their classes would import Lightning.
+_OTHER_METHODS = (
+    "gp_ensemble",
+    "gp_ensemble_transductive",
+    "gp_multi_label",
+    "gp_anomaly",
+    "cdkt",
+    "clip_lora",
+    "patchcore",
+    "anomaly_dino",
+)
+
 
 def register_method(method: M) -> M:
     """Register a method, so that `--method` can choose it by its `name`.
@@ -96,9 +108,7 @@ def register_method(method: M) -> M:
             "Put @dataclass on the keys class alone."
         )
     if issubclass(method, EpisodicBaseline | FrozenBaseline):
-        # These methods are not such baselines, and their classes would import Lightning. Only their names matter here.
-        taken = dict.fromkeys(("gp_ensemble", "cdkt", "gp_anomaly", "patchcore", "anomaly_dino"))
-        table = taken | {baseline.name: baseline for baseline in BASELINES}
+        table = dict.fromkeys(_OTHER_METHODS) | {baseline.name: baseline for baseline in BASELINES}
         _add("method", name, method, table)
         BASELINES[:] = [baseline for baseline in table.values() if baseline is not None]
         return method

@@ -125,12 +125,13 @@ def test_a_name_never_changes_hands_but_a_part_may_come_again():
 
         return Mine
 
+    shipped = list(METHODS)
     for _ in range(2):
         latest = plugins.register_method(define("mine"))
     assert [x for x in plugins.BASELINES if x.name == "mine"] == [latest]
     cosine = plugins.BASE_KERNELS["cosine"]
     for call in (
-        *(lambda name=name: plugins.register_method(define(name)) for name in ("gda", "cdkt", "my method")),
+        *(lambda name=name: plugins.register_method(define(name)) for name in (*shipped, "my method")),
         *(lambda name=name: plugins.register_encoder(name, print) for name in ("timm", "clip_rn50", "a:b")),
         lambda: plugins.register_method(int),
         lambda: plugins.register_kernel("cosine", cosine),

@@ -81,11 +81,17 @@ class Comparison:
 
         It is McNemar's exact test, on two sides. A group of related images has one vote.
         """
+        for_first, for_second = self._votes()
+        if not for_first + for_second:
+            return 1.0
+        return float(binomtest(for_second, for_first + for_second).pvalue)
+
+    def _votes(self) -> tuple[int, int]:
+        """Return the number of groups on which the first model is better, and that on which the second is."""
         gains: Counter[object] = Counter()
         for case in self.cases:
             gains[case.group] += case.gain
-        votes = [gain > 0 for gain in gains.values() if gain]
-        return float(binomtest(sum(votes), len(votes)).pvalue) if votes else 1.0
+        return sum(gain < 0 for gain in gains.values()), sum(gain > 0 for gain in gains.values())
 
     def by_class(self) -> dict[str, Tally]:
         """Return each class's tally. With several labels an image, a label is judged on all the images."""
@@ -107,7 +113,11 @@ class Comparison:
         if not fixed + broken:
             verdict = "No image tells them apart."
         elif chance <= _LEVEL:
-            verdict = f"That is more than chance (p = {chance:.2g}): {second if fixed > broken else first} is better."
+            for_first, for_second = self._votes()
+            better = second if for_second > for_first else first
+            verdict = f"That is more than chance (p = {chance:.2g}): {better} is better."
+            if (for_first, for_second) != (broken, fixed):
+                verdict += f" Related images count once, which makes it {for_second:,} fixed and {for_first:,} broken."
         else:
             verdict = f"That could be chance (p = {chance:.2g}). More labelled images would tell."
         sentences = [
@@ -136,9 +146,8 @@ def compare_models(jobs: Sequence[Job], names: Sequence[str], places: Sequence[P
     given = screened_tags(_listed(jobs[0], places, classes), screen, classes)
     if unknown := sorted({name for tags in given.tags for name in tags.present} - set(classes)):
         raise FewShotError(f"Neither model has the classes {listing(unknown)}.{suggestion(unknown[0], classes)}")
-    if not jobs[0].multi_label and (
-        twice := [x for x, y in zip(given.images.images, given.tags, strict=True) if y.present != {min(y.present)}]
-    ):
+    twice = [image for image, tags in zip(given.images.images, given.tags, strict=True) if len(tags.present) > 1]
+    if twice and not jobs[0].multi_label:
         raise FewShotError(f"{listing(twice, 3)} are each given with two labels. Keep one.")
     for name, job in zip(names, jobs, strict=True):
         if any(record.pixels_sha256 is None for record in job.learnt) or not job.learnt:
@@ -156,10 +165,10 @@ def compare_models(jobs: Sequence[Job], names: Sequence[str], places: Sequence[P
         [job.labels_of(answer) for answer in progress(name, "image", job.answers(files), total=len(files))]
         for name, job in zip(names, jobs, strict=True)
     ]
-    cases = [
-        Case(file, group, tags.present, tuple(frozenset(x for x in own if tags.target(x) in (0, 1)) for own in both))
-        for file, group, tags, *both in zip(files, groups, new.tags, *answers, strict=True)
-    ]
+    cases = []
+    for file, group, tags, *both in zip(files, groups, new.tags, *answers, strict=True):
+        judged = [frozenset(label for label in labels if tags.target(label) in (0, 1)) for labels in both]
+        cases.append(Case(file, group, tags.present, tuple(judged)))
     return Comparison(names, cases, len(given.tags) - len(new.tags), jobs[0].multi_label)
 
 

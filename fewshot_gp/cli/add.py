@@ -24,8 +24,8 @@ def main(args: list[str] | None = None) -> None:
     with heavy_imports():
         from fewshot_gp.api.anomaly_detector import AnomalyDetector
         from fewshot_gp.api.classifier import ImageClassifier
+        from fewshot_gp.api.command_models import encoder_names, is_detector, reading_options, refuse_options
         from fewshot_gp.api.export.folder import require_new_folder, save_as_new
-        from fewshot_gp.api.jobs import encoder_names, is_detector, reading_options, refuse_options
         from fewshot_gp.encoders.bundle import bundled_names
         from fewshot_gp.saved import model_folder
 

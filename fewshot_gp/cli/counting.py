@@ -15,8 +15,8 @@ from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.seeding import generator
 from fewshot_gp._util.templates import html_template
 from fewshot_gp._util.text import to_cell
+from fewshot_gp.api.command_models import reading_options, ready_model, require_classifier
 from fewshot_gp.api.counting import Counted, count_classes, read_sample, require_labels_used
-from fewshot_gp.api.jobs import reading_options, ready_model, require_classifier
 from fewshot_gp.api.shares import Shares
 from fewshot_gp.api.writing import has_headings, write_aligned, write_records
 from fewshot_gp.data.folders import images_under

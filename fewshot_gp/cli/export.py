@@ -26,12 +26,7 @@ def main(args: list[str] | None = None) -> None:
 
     with heavy_imports():
         from fewshot_gp.api.classifier import ImageClassifier
-        from fewshot_gp.api.export.command import export
-        from fewshot_gp.api.export.detectors import export_detector
-        from fewshot_gp.api.export.folder import require_new_folder, save_as_new
-        from fewshot_gp.api.export.onnx_file import as_output
-        from fewshot_gp.api.export.taggers import export_tagger
-        from fewshot_gp.api.jobs import (
+        from fewshot_gp.api.command_models import (
             is_detector,
             is_multi_label,
             ready_detector,
@@ -39,6 +34,11 @@ def main(args: list[str] | None = None) -> None:
             ready_tagger,
             refuse_options,
         )
+        from fewshot_gp.api.export.command import export
+        from fewshot_gp.api.export.detectors import export_detector
+        from fewshot_gp.api.export.folder import require_new_folder, save_as_new
+        from fewshot_gp.api.export.onnx_file import as_output
+        from fewshot_gp.api.export.taggers import export_tagger
 
     with command(stopped="Stopped before the end. Nothing was written.", plugins=options.plugins):
         if options.with_encoders:

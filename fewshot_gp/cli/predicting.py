@@ -20,7 +20,8 @@ from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.permissions import closed_to
 from fewshot_gp._util.placeholders import why_not_here
 from fewshot_gp._util.progress import progress
-from fewshot_gp.api.jobs import Job, open_job, refuse_options
+from fewshot_gp.api.command_models import refuse_options
+from fewshot_gp.api.jobs import Job, open_job
 from fewshot_gp.api.writing import WRITERS, Columns, cells_of, holds_answers, write_workbook
 from fewshot_gp.cli.sharding import in_parts
 from fewshot_gp.errors import FewShotError, listing

@@ -88,3 +88,13 @@ def test_eight_fixed_and_one_broken_is_more_than_chance_only_if_they_are_indepen
     answers = [(wrong, right)] * 8 + [(right, wrong)]
     cases = [Case(Path(), group, right, own) for group, own in zip(groups, answers, strict=True)]
     assert Comparison(["old", "new"], cases, 0, False).p_value() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("names", [["old", "new"], ["new", "old"]])
+def test_one_large_group_does_not_decide_which_model_is_better(names):
+    right, wrong = frozenset("a"), frozenset("b")
+    step = 1 if names[0] == "old" else -1
+    singles = [Case(Path(f"{n}.png"), n, right, (wrong, right)[::step]) for n in range(12)]
+    burst = [Case(Path(f"burst{n}.png"), "burst", right, (right, wrong)[::step]) for n in range(30)]
+    verdict = Comparison(names, singles + burst, 0, False).sentences()[0]
+    assert "new is better. Related images count once" in verdict

@@ -60,6 +60,7 @@ def test_good_images_alone_give_the_model_of_the_python_class(keys, train, predi
         predict("run", new, "--out", name)
     assert json.loads(Path("answers.jsonl").read_text().splitlines()[0])["anomalous"] is True
     assert "p-value" in predict("run", new).out
+    assert "--abstain_rate cannot be used" in predict("run", new, "--abstain_rate", 0, fails=True).err
     assert "--together cannot be used with a detector" in predict("run", new, "--together", fails=True).err
 
 
