@@ -62,6 +62,8 @@ def every_root(data_root, tmp_path_factory):
     (root / "gpt_file").mkdir()
     sentences = {colour: [f"a centered satellite photo of {colour}.", colour] for colour in fakes.COLOURS}
     (root / "gpt_file/eurosat_prompt.json").write_text(json.dumps(sentences))
+    (root / "gpt3_prompts").mkdir()
+    (root / "gpt3_prompts/CuPL_prompts_eurosat.json").write_text(json.dumps({x: [f"{x} land"] for x in fakes.COLOURS}))
     return root
 
 

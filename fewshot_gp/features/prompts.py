@@ -15,16 +15,34 @@ from fewshot_gp.errors import FewShotError, listing
 log = logging.getLogger(__name__)
 
 
-_CAFO = "https://raw.githubusercontent.com/OpenGVLab/CaFo/a805a2aefc6757fdbe10ac9a3165520ceb0e01cb/gpt_file"
+_CAFO = "https://raw.githubusercontent.com/OpenGVLab/CaFo/a805a2aefc6757fdbe10ac9a3165520ceb0e01cb"
+_APE = "https://raw.githubusercontent.com/yangyangyang127/APE/70460de74d1e967f8b4d270b3419373694758536"
+# APE's names for the data sets, where they are not CaFo's.
+_APE_NAMES = {
+    "caltech": "caltech101",
+    "fgvc": "fgvcaircraft",
+    "oxford_flowers": "flowers102",
+    "oxford_pets": "oxfordpets",
+    "stanford_cars": "stanfordcars",
+}
+
+PUBLISHED_SENTENCES = ("paper", "cupl")
+"""The values of `data.sentences` that name a published collection, and not a file."""
 
 
-def paper_sentences(name: str) -> Source:
-    """Return where to get CaFo's model-written class descriptions (Zhang et al., 2023), which the paper uses.
+def published_sentences(collection: str, name: str) -> Source:
+    """Return where to get the descriptions that a language model wrote for a benchmark's classes.
 
     Args:
+        collection: `paper` for CaFo's (Zhang et al., 2023), which the GP ensemble's paper uses, or `cupl` for CuPL's
+            (Pratt et al., 2023), which APE uses.
         name: CaFo's name for the data set, such as `eurosat`.
     """
-    return Source(f"gpt_file/{name}_prompt.json", f"{_CAFO}/{name}_prompt.json")
+    if collection == "paper":
+        file = f"gpt_file/{name}_prompt.json"
+        return Source(file, f"{_CAFO}/{file}")
+    file = f"gpt3_prompts/CuPL_prompts_{_APE_NAMES.get(name, name)}.json"
+    return Source(file, f"{_APE}/{file}")
 
 
 def in_words(name: str) -> str:

@@ -146,7 +146,7 @@ class ImageSource:
         dataset: The images.
         encoders: The encoders' names.
         templates: Prompts with `{}` for the class name. By default, the data set's usual ones.
-        sentences: In place of templates: `paper`, or a JSON file with sentences for each class.
+        sentences: In place of templates: `paper`, `cupl`, or a JSON file with sentences for each class.
         synthetic_path: Class folders of extra training images, which are never held out.
         synthetic_shots: How many of those to take of each class.
         train_crops: If not 0, each training image's features are the mean over so many random crops.
@@ -172,9 +172,10 @@ class ImageSource:
             raise FewShotError("data.templates and data.sentences are both set. Set one of them to null.")
         if self.templates is not None:
             prompts.require_templates(self.templates, "data.templates")
-        if self.sentences == "paper" and (isinstance(self.dataset, OwnImages) or self.dataset.sentences is None):
+        has_published = isinstance(self.dataset, AdaptationSet) and self.dataset.sentences is not None
+        if self.sentences in prompts.PUBLISHED_SENTENCES and not has_published:
             raise FewShotError(
-                f"The paper has no sentences for {self.title}. Set data.sentences to a file, or to null."
+                f"There are no published sentences for {self.title}. Set data.sentences to a file, or to null."
             )
         if self.synthetic_shots is not None:
             require_at_least(1, "data", synthetic_shots=self.synthetic_shots)
@@ -321,17 +322,25 @@ class ImageSource:
     def _templates(self) -> list[str] | None:
         if self.sentences is not None:
             return None
+        return self.templates or self._usual_templates()
+
+    def _usual_templates(self) -> list[str]:
         usual = PHOTO if isinstance(self.dataset, OwnImages) else self.dataset.template
-        return self.templates or ([usual] if usual else prompts.imagenet_templates())
+        return [usual] if usual else prompts.imagenet_templates()
 
     def _prompts(self, options: DataOptions, classes: Sequence[str]) -> list[list[str]]:
         if self.sentences is None:
             return prompts.from_templates(self._templates() or [], classes)
-        if self.sentences != "paper" or isinstance(self.dataset, OwnImages):
+        if self.sentences not in prompts.PUBLISHED_SENTENCES or isinstance(self.dataset, OwnImages):
             return prompts.from_file(Path(self.sentences).expanduser(), classes)
-        source = prompts.paper_sentences(str(self.dataset.sentences))
-        ensure_present("The paper's file of sentences", [source], options.root, options.download)
-        return prompts.from_file(options.root / source.target, classes)
+        source = prompts.published_sentences(self.sentences, str(self.dataset.sentences))
+        ensure_present("The file of published sentences", [source], options.root, options.download)
+        descriptions = prompts.from_file(options.root / source.target, classes)
+        if self.sentences == "paper":
+            return descriptions
+        # APE's authors average CuPL's sentences together with the usual templates.
+        usual = prompts.from_templates(self._usual_templates(), classes)
+        return [first + second for first, second in zip(usual, descriptions, strict=True)]
 
 
 def _needs_prompts(scorer: int | None, model: SavedModel | None) -> bool:

@@ -88,7 +88,7 @@ class FeatureDataModule(FewShotDataModule):
             reads text also gives the prior mean. For a feature file, which of its encoders to use: by default all.
         shots: The number of training images of each class. With null, all of them.
         templates: Prompts with `{}` for the class name. By default, the data set's usual ones.
-        sentences: In place of templates: `paper`, or a JSON file that maps class names to lists of sentences.
+        sentences: In place of templates: `paper`, `cupl`, or a JSON file that maps class names to lists of sentences.
         synthetic_path: Class folders of extra training images, which are never held out.
         synthetic_shots: How many of those to take of each class. By default 8 up to 4 shots, and 2 beyond.
         train_crops: The number of random crops to encode of each training image. 0 takes the centre.

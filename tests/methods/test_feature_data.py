@@ -103,6 +103,10 @@ def test_sentences_and_templates_decide_the_prior(load):
         load(sentences="paper").training_set.zero_shot.embeddings,
         load(templates=["a centered satellite photo of {}.", "{}"]).training_set.zero_shot.embeddings,
     )
+    assert_close(
+        load(sentences="cupl").training_set.zero_shot.embeddings,
+        load(templates=["a centered satellite photo of {}.", "{} land"]).training_set.zero_shot.embeddings,
+    )
     assert len(set(imagenet_templates())) == 80
 
 

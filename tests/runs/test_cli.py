@@ -142,6 +142,8 @@ def test_the_default_folder_follows_what_is_computed_and_nothing_else():
         (["-c", "gp_features.yaml", "--data.path", "x.npz", "--data.train_crops", 2], "do not apply to a feature file"),
         (["-c", "gp_eurosat.yaml", "--data.encoders", "[dino_rn50]"], "--data.cache_dir"),
         (["-c", "gp_eurosat.yaml", "--data.sentences", "paper"], "gpt_file/eurosat_prompt.json"),
+        (["-c", "gp_eurosat.yaml", "--data.sentences", "cupl"], "gpt3_prompts/CuPL_prompts_eurosat.json"),
+        (["-c", "gp_pacs.yaml", "--data.sentences", "cupl"], "no published sentences for PACS"),
         (["-c", "gp_eurosat.yaml", "--data.shots", 19], "red has 18"),
         (["-c", "gp_eurosat.yaml", "--data.encoders", "[open_clip:local-dir:nowhere]"], "Cannot load the weights"),
     ],
