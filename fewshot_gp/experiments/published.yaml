@@ -7,7 +7,8 @@
 - paper: Ke et al. (2023)
   # Their ± is the standard deviation over 5 batches of 600 episodes. Their ECE and MCE are after calibration.
   spread: accuracy_batch_std
-  protocol: {backbone: conv4, ways: 5, queries: 16, image_size: 84, test_episodes: 3000, data.rotated_classes: false}
+  protocol:
+    {backbone: conv4, ways: 5, queries: 16, image_size: 84, test_episodes: 3000, data.rotated_classes: false, model.initial_model: null}
   rows:
     - name: CDKT, ML, τ < 1
       run: {method: cdkt, objective: ml, tempered: true}

@@ -38,6 +38,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         weight_decay: AdamW's weight decay, on matrices and filters.
         average_steps: The most steps that the tested weights are averaged over. 0 tests the last step's own.
         adapt_to_support: Whether each support set centres and whitens the features. By default, on a frozen encoder.
+        initial_model: The saved model of any episodic method with the same backbone, whose network to start from.
 
     Examples:
         ```python
@@ -73,6 +74,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         weight_decay: float | None = None,
         average_steps: int | None = None,
         adapt_to_support: bool | None = None,
+        initial_model: str | None = None,
     ) -> None:
         if adapt_to_support is None and recipe == "default" and frozen_encoder(backbone):
             adapt_to_support = True
@@ -96,7 +98,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
             average_steps=average_steps,
             adapt_to_support=adapt_to_support,
         )
-        super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps)
+        super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps, initial_model)
         self.recipe = recipe
         self.settings = settings
 

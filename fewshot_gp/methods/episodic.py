@@ -40,6 +40,7 @@ from fewshot_gp.methods.cuda_graph import GraphedLoss
 from fewshot_gp.methods.episodes import Episode, as_episode, checked_episodes, has_batch_axis
 from fewshot_gp.methods.episodic_data import EpisodeNeeds, EpisodicDataModule, Minibatch, TrainingBatch
 from fewshot_gp.methods.episodic_scoring import Scorer, embed_episode
+from fewshot_gp.methods.initial_model import copy_backbone
 from fewshot_gp.methods.loss_log import LossLog, diverged
 from fewshot_gp.methods.validation import Validated
 from fewshot_gp.methods.weight_average import WeightAverage
@@ -72,6 +73,7 @@ class EpisodicMethod(Method, Generic[P]):
         lr: Adam's learning rate. By default 1e-3; 1e-4 for pre-trained weights; 1e-5 for a frozen encoder's head.
         weight_decay: AdamW's weight decay, on matrices and filters.
         average_steps: The most steps that the validated weights are averaged over. With 0 they are the last step's.
+        initial_model: The folder of a saved model whose network the training starts from, if any.
 
     Attributes:
         predictor: The network that the optimizer moves.
@@ -110,10 +112,17 @@ class EpisodicMethod(Method, Generic[P]):
     predictor: P
     average: P | None
 
-    def __init__(self, backbone: str, lr: float | None, weight_decay: float, average_steps: int) -> None:
+    def __init__(
+        self, backbone: str, lr: float | None, weight_decay: float, average_steps: int, initial_model: str | None = None
+    ) -> None:
         super().__init__()
         self.backbone = backbone
         self.encoder = frozen_encoder(backbone)
+        self.initial_model = initial_model
+        if initial_model is not None and self.encoder is not None:
+            raise FewShotError(
+                f"model.initial_model is for a network that is trained, but {backbone} is a frozen encoder. Remove it."
+            )
         self.lr = self._usual_learning_rate() if lr is None else lr
         self.weight_decay = weight_decay
         self.average_steps = average_steps
@@ -244,6 +253,7 @@ class EpisodicMethod(Method, Generic[P]):
             torch.manual_seed(data.seed)  # Loading an encoder may have drawn numbers.
             self.training_classes = len(data.classes["train"]) * (4 if data.rotated_classes else 1)
             self.build(data.stores.inputs)
+            self._warn_of_trained_classes()
             head = self.predictor.backbone
             if isinstance(head, Head):
                 head.start_from(torch.from_numpy(data.stores.arrays["train"]), torch.tensor(data.training_labels))
@@ -471,7 +481,7 @@ class EpisodicMethod(Method, Generic[P]):
         # Larger steps would wipe out what pre-training learnt.
         if self.encoder:
             return 1e-5
-        return 1e-4 if is_pretrained(self.backbone) else 1e-3
+        return 1e-4 if is_pretrained(self.backbone) or self.initial_model is not None else 1e-3
 
     def _inputs(self) -> InputFormat | None:
         return self.tested.inputs if self._is_built or self._fitted is not None else None
@@ -482,7 +492,9 @@ class EpisodicMethod(Method, Generic[P]):
             raise FewShotError(f"With the backbone {self.backbone}, an episode must hold {wanted}.")
         with torch.inference_mode(False):
             self.predictor = self.build_predictor(inputs)
-            if fetch_weights and is_pretrained(self.backbone):
+            if fetch_weights and self.initial_model is not None:
+                copy_backbone(self.initial_model, self.predictor)
+            elif fetch_weights and is_pretrained(self.backbone):
                 self.predictor.fetch_weights()
             self.predictor.to(self.device)
             self._copy_to_average()

@@ -177,6 +177,10 @@ class RunConfig(WithoutSeeding, LightningCLI):
         settings = {k: v for k, v in flatten(resolved).items() if not k.startswith("trainer.") or v != defaults[k]}
         if self.given is not None:
             settings["from_model"] = self.given.digest
+        initial_folder = settings.get("model.initial_model")
+        initial = None if initial_folder is None else GivenModel(initial_folder, "its initial model")
+        if initial is not None:
+            settings["model.initial_model"] = initial.digest
         self.datamodule = self.method.data_class(**dict(self.config.data.items()), seed=self.config.seed)
         content = self.datamodule.content()
         if content:
@@ -193,9 +197,9 @@ class RunConfig(WithoutSeeding, LightningCLI):
                 self.config[key] = tuple(value) if isinstance(value, list) and key.startswith("model.") else value
             self.instantiate_classes()
             return
-        if self.given is not None:
-            self.given.require_outside(self.folder.path / MODEL)
-            self.given.require_outside(self.folder.path / NEXT)
+        for given in filter(None, (self.given, initial)):
+            given.require_outside(self.folder.path / MODEL)
+            given.require_outside(self.folder.path / NEXT)
 
         name_wandb_runs(self.config.trainer.logger, experiment, self.config.seed, self.folder)
         if self.config.checkpoint_steps < 1:

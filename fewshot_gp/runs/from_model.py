@@ -55,7 +55,11 @@ def config_for_evaluating(
 
 
 class GivenModel:
-    """The saved model that `--from_model` names.
+    """A saved model that a run reads, as `--from_model` or `--model.initial_model` names it.
+
+    Args:
+        folder: The model's folder, or that of its run.
+        role: What messages call it.
 
     Attributes:
         folder: Where it lies.
@@ -64,7 +68,8 @@ class GivenModel:
             model gives the same run, and changing its weights gives a different one.
     """
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, role: str = "the model to test") -> None:
+        self._role = role
         self.folder = model_folder(folder)
         description = read_description(self.folder)
         try:
@@ -99,8 +104,8 @@ class GivenModel:
             log.warning(f"A saved model keeps its own settings, so these have no effect: {listing(idle, 10)}.")
 
     def require_outside(self, run_model: Path) -> None:
-        """Refuse a run that would write `run_model` over the model that it tests."""
+        """Refuse a run that would write `run_model` over this model."""
         if self.folder.resolve().is_relative_to(run_model.resolve()):
             raise FewShotError(
-                f"This run would replace {self.folder}, the model to test. Choose another --output_dir or --out."
+                f"This run would replace {self.folder}, {self._role}. Choose another --output_dir or --out."
             )

@@ -13,6 +13,7 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from fewshot_gp._util import ranks
+from fewshot_gp._util.allocator import reuse_freed_memory
 from fewshot_gp.errors import DEPARTURE, FewShotError
 from fewshot_gp.evaluation.intervals import intervals
 from fewshot_gp.methods import AnomalyMethod, EpisodicMethod, GPMultiLabel
@@ -155,6 +156,9 @@ class _Run:
         """Train, or carry on training, and return the calibrated model."""
         if resume:
             log.info(f"Resuming from {resume}")
+        trains_a_network = isinstance(self.model, EpisodicMethod) and self.model.encoder is None
+        if trains_a_network and trainer.strategy.root_device.type == "cpu":
+            reuse_freed_memory()
         with on_signals(self.checkpoints.request_stop):
             try:
                 trainer.fit(self.model, datamodule=self.data, ckpt_path=resume, weights_only=True)

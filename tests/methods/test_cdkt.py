@@ -155,3 +155,22 @@ def test_repeating_a_class_s_support_images_gains_it_nothing():
     assert_close(balanced.scores(equal.split(x)[0]), expected)
     assert_close(balanced.scores(unequal.split(repeated)[0]), expected, rtol=0, atol=1e-4)
     assert (plain.scores(unequal.split(repeated)[0]) - expected).abs().max() > 0.05
+
+
+@pytest.mark.parametrize("shots", [5, 10])
+def test_the_default_keeps_up_with_class_means_when_all_features_are_much_alike(shots):
+    # Features after a ReLU share a large common part, and their classes differ in spread.
+    shape = EpisodeShape(5, shots, 20)
+    centres = 0.35 * torch.randn(20, 5, 24)
+    spreads = 0.3 + 0.6 * torch.rand(20, 5, 1)
+    labels = torch.from_numpy(shape.labels)
+    tasks, truth = shape.split(2.5 + centres[:, labels] + spreads[:, labels] * torch.randn(20, len(labels), 24))
+    nearest_mean = torch.cdist(tasks.query, tasks.class_means()).argmin(-1)
+
+    def accuracy(guesses):
+        return (guesses == truth).float().mean()
+
+    default = accuracy(on_features(24).predictor.scores(tasks).argmax(-1))
+    converged = accuracy(on_features(24, test_sweeps=30).predictor.scores(tasks).argmax(-1))
+    assert default > accuracy(nearest_mean) - 0.04
+    assert default > converged + 0.05
