@@ -7,11 +7,11 @@
 - paper: Ke et al. (2023)
   # Their ± is the standard deviation over 5 batches of 600 episodes. Their ECE and MCE are after calibration.
   spread: accuracy_batch_std
-  protocol:
-    {backbone: conv4, ways: 5, queries: 16, image_size: 84, test_episodes: 3000, data.rotated_classes: false, model.initial_model: null}
+  protocol: {backbone: conv4, ways: 5, queries: 16, image_size: 84, test_episodes: 3000, data.rotated_classes: false}
   rows:
     - name: CDKT, ML, τ < 1
       run: {method: cdkt, objective: ml, tempered: true}
+      protocol: &unaided {model.initial_model: null, model.average_mirrored: null}
       figures:
         cub:
           1: {training_episodes: 60000, accuracy: [65.21, 0.45]}
@@ -24,6 +24,7 @@
           5: {training_episodes: 40000, accuracy: [55.72, 0.45], ece: 0.007, mce: 0.020}
     - name: CDKT, ML, τ = 1
       run: {method: cdkt, objective: ml, tempered: false}
+      protocol: *unaided
       figures:
         cub:
           1: {training_episodes: 60000, accuracy: 60.85}
@@ -36,14 +37,14 @@
           5: {training_episodes: 40000, accuracy: 52.42}
     - name: CDKT, PL, τ < 1
       run: {method: cdkt, objective: pl, tempered: true}
-      protocol: {training_episodes: 80000}
+      protocol: {<<: *unaided, training_episodes: 80000}
       figures:
         cub: {1: {accuracy: 59.49}, 5: {accuracy: 76.95, ece: 0.018, mce: 0.223}}
         mini_imagenet: {1: {accuracy: 44.97}, 5: {accuracy: 60.87, ece: 0.025, mce: 0.140}}
         cross: {1: {accuracy: 39.18}, 5: {accuracy: 56.18, ece: 0.010, mce: 0.029}}
     - name: CDKT, PL, τ = 1
       run: {method: cdkt, objective: pl, tempered: false}
-      protocol: {training_episodes: 80000}
+      protocol: {<<: *unaided, training_episodes: 80000}
       figures:
         cub: {1: {accuracy: 52.91}, 5: {accuracy: 73.34}}
         mini_imagenet: {1: {accuracy: 40.29}, 5: {accuracy: 60.23}}
@@ -366,3 +367,31 @@
         eurosat: {1: {accuracy: 61.40}, 2: {accuracy: 63.90}, 4: {accuracy: 73.38}, 8: {accuracy: 77.93}, 16: {accuracy: 84.43}}
         flowers102: {1: {accuracy: 73.49}, 2: {accuracy: 81.61}, 4: {accuracy: 87.17}, 8: {accuracy: 91.72}, 16: {accuracy: 93.90}}
         caltech101: {1: {accuracy: 88.60}, 2: {accuracy: 89.37}, 4: {accuracy: 89.98}, 8: {accuracy: 91.40}, 16: {accuracy: 92.49}}
+
+- paper: Zhu et al. (2023)
+  # From APE_results.ipynb in APE's repository: one draw of the shots.
+  protocol: {data.sentences: cupl}
+  rows:
+    - name: APE
+      run: {method: ape, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 59.79}, 4: {accuracy: 70.33}, 16: {accuracy: 78.16}}
+        flowers102: {1: {accuracy: 79.62}, 4: {accuracy: 87.90}, 16: {accuracy: 91.96}}
+        caltech101: {1: {accuracy: 90.47}, 4: {accuracy: 91.81}, 16: {accuracy: 92.49}}
+    - name: APE-T
+      run: {method: ape_t, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 65.85}, 4: {accuracy: 74.72}, 16: {accuracy: 86.70}}
+        flowers102: {1: {accuracy: 83.31}, 4: {accuracy: 92.08}, 16: {accuracy: 96.14}}
+        caltech101: {1: {accuracy: 90.47}, 4: {accuracy: 91.67}, 16: {accuracy: 93.14}}
+
+- paper: Wang et al. (2024)
+  # From exp.log in GDA's repository: the mean of three draws.
+  protocol: {data.templates: null, data.sentences: null, data.train_crops: 10}
+  rows:
+    - name: GDA with CLIP
+      run: {method: gda_zero_shot, encoders: [clip_rn50], synthetic: false}
+      figures:
+        eurosat: {1: {accuracy: 58.30}, 4: {accuracy: 75.40}, 16: {accuracy: 86.12}}
+        flowers102: {1: {accuracy: 72.11}, 4: {accuracy: 89.73}, 16: {accuracy: 95.72}}
+        caltech101: {1: {accuracy: 87.28}, 4: {accuracy: 90.62}, 16: {accuracy: 92.55}}

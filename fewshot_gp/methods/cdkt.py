@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from fewshot_gp.data.episodic.augmentation import AugmentationName
 from fewshot_gp.encoders.backbones import InputFormat, frozen_encoder
+from fewshot_gp.errors import FewShotError
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.models.cdkt.objectives import marginal, predictive
 from fewshot_gp.models.cdkt.predictor import SHARED_KEYS, CDKTPredictor
@@ -38,6 +39,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         weight_decay: AdamW's weight decay, on matrices and filters.
         average_steps: The most steps that the tested weights are averaged over. 0 tests the last step's own.
         adapt_to_support: Whether each support set centres and whitens the features. By default, on a frozen encoder.
+        average_mirrored: Whether predictions average an image's features with those of its mirror image.
         initial_model: The saved model of any episodic method with the same backbone, whose network to start from.
 
     Examples:
@@ -74,6 +76,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         weight_decay: float | None = None,
         average_steps: int | None = None,
         adapt_to_support: bool | None = None,
+        average_mirrored: bool | None = None,
         initial_model: str | None = None,
     ) -> None:
         if adapt_to_support is None and recipe == "default" and frozen_encoder(backbone):
@@ -97,7 +100,13 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
             weight_decay=weight_decay,
             average_steps=average_steps,
             adapt_to_support=adapt_to_support,
+            average_mirrored=average_mirrored,
         )
+        if settings.average_mirrored and frozen_encoder(backbone):
+            raise FewShotError(
+                f"model.average_mirrored is for a network that is trained, but {backbone} is a frozen encoder. "
+                "Remove it."
+            )
         super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps, initial_model)
         self.recipe = recipe
         self.settings = settings

@@ -142,7 +142,7 @@ def test_the_file_answers_as_the_model_does_without_torch(clip_name, varied, cap
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["paper", "names", "one shot", "cdkt", "protonet", "frozen"])
+@pytest.mark.parametrize("kind", ["paper", "names", "one shot", "cdkt", "mirrored", "protonet", "frozen"])
 def test_each_kind_of_model_agrees_with_its_file(kind, train, clip_name, varied):
     photos = fakes.make_swatches("photos", 1 if kind == "one shot" else 3)
     if kind == "paper":
@@ -153,6 +153,7 @@ def test_each_kind_of_model_agrees_with_its_file(kind, train, clip_name, varied)
     else:
         keys = ["--method", "protonet", "--trainer.precision", "64-true"] if kind == "protonet" else []
         keys += ["--backbone", clip_name, "--data.image_size", "null"] if kind == "frozen" else []
+        keys += ["--model.average_mirrored", "true"] if kind == "mirrored" else []
         train(*CDKT, *keys, "--output_dir", "run")
         model = ImageClassifier.load("run").fit(photos)
     found = model.export("model.onnx", images=varied)

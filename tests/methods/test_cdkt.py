@@ -9,6 +9,7 @@ from fewshot_gp.data.episodic.samplers import EpisodeShape
 from fewshot_gp.encoders.backbones import FeatureFormat
 from fewshot_gp.errors import FewShotError
 from fewshot_gp.gp.deep_kernels import BASE_KERNELS
+from fewshot_gp.images.reading import ImageFormat
 from fewshot_gp.methods import CDKT
 from fewshot_gp.methods.episodic_data import EpisodicDataModule
 from fewshot_gp.methods.weight_average import WeightAverage
@@ -174,3 +175,12 @@ def test_the_default_keeps_up_with_class_means_when_all_features_are_much_alike(
     converged = accuracy(on_features(24, test_sweeps=30).predictor.scores(tasks).argmax(-1))
     assert default > accuracy(nearest_mean) - 0.04
     assert default > converged + 0.05
+
+
+def test_mirrored_features_are_averaged_for_predictions_only():
+    gp = CDKT(average_mirrored=True).build_predictor(ImageFormat(32)).eval()
+    images = torch.rand(3, 3, 32, 32)
+    assert_close(gp.embed(images), (gp.backbone(images) + gp.backbone(images.flip(-1))) / 2)
+    assert_close(gp.train().embed(images), gp.backbone(images))
+    with pytest.raises(FewShotError, match="is a frozen encoder"):
+        CDKT("clip_rn50", average_mirrored=True)

@@ -18,10 +18,11 @@ GIVEN = ["--from_model", "a/model", "--output_dir", "b"]
     "keys",
     [
         ["--model.kernel", "matern", "--model.learn_prior_mean", "true", "--model.batch_norm", "true"],
+        ["--model.average_mirrored", "true"],
         ["--model.objective", "pl", "--backbone", "resnet10"],
         ["--config", "methods/protonet.yaml", "--backbone", "timm:test_resnet"],
     ],
-    ids=["ml", "pl", "protonet"],
+    ids=["ml", "mirrored", "pl", "protonet"],
 )
 @pytest.mark.slow
 def test_the_model_alone_repeats_its_run_s_figures(keys, train):

@@ -25,6 +25,7 @@ SHARED_KEYS = (
     "batch_norm",
     "balance_classes",
     "adapt_to_support",
+    "average_mirrored",
 )
 """The arguments of `CDKTPredictor` that are also `model.*` keys of the same name."""
 
@@ -48,6 +49,7 @@ class CDKTPredictor(EpisodicPredictor):
         batch_norm: Whether the features are batch-normalised.
         balance_classes: Whether each class of a support set counts the same, however many images it has.
         adapt_to_support: Whether the features are centred and whitened for each support set.
+        average_mirrored: Whether, outside training, an image's features are averaged with those of its mirror image.
 
     Attributes:
         base: The base kernel.
@@ -70,6 +72,7 @@ class CDKTPredictor(EpisodicPredictor):
         batch_norm: bool = False,
         balance_classes: bool = False,
         adapt_to_support: bool = False,
+        average_mirrored: bool = False,
     ) -> None:
         super().__init__(backbone, inputs)
         self.temperature = temperature
@@ -81,6 +84,7 @@ class CDKTPredictor(EpisodicPredictor):
         self.batch_norm = batch_norm
         self.balance_classes = balance_classes
         self.adapt_to_support = adapt_to_support
+        self.average_mirrored = average_mirrored
         self.base = find("kernel", kernel, BASE_KERNELS)()
         self.raw_scale = nn.Parameter(torch.zeros(()))  # The scale starts at softplus(0) = 0.69.
         self.mean: Tensor | float = nn.Parameter(torch.tensor(float(prior_mean))) if learn_prior_mean else prior_mean
@@ -101,7 +105,11 @@ class CDKTPredictor(EpisodicPredictor):
 
     @override
     def embed(self, inputs: Tensor) -> Tensor:
-        return self.norm(super().embed(inputs))
+        if self.training or not self.average_mirrored:
+            return self.norm(super().embed(inputs))
+        # They share one pass, with the originals first, since a heat map is read from the first row of one pass.
+        original, mirrored = super().embed(torch.cat([inputs, inputs.flip(-1)])).chunk(2)
+        return self.norm((original + mirrored) / 2)
 
     def latents(self, tasks: Tasks, sweeps: int | None = None) -> tuple[Tensor, Tensor]:
         """Compute the posterior of the queries' latent values, with gradients through all the sweeps.

@@ -37,6 +37,7 @@ class Settings:
     weight_decay: float = 0.0
     average_steps: int = 0
     adapt_to_support: bool = False
+    average_mirrored: bool = False
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
