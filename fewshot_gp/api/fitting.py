@@ -107,10 +107,7 @@ def with_encoder_roles(parameters: Mapping[str, Any], encoders: Sequence[str]) -
 
     The roles are `middle_layers` and `optional_encoders`.
     """
-    roles = {"middle_layers": middle_layers(encoders)}
-    reading_text = text_encoders(encoders)
-    if len(reading_text) < len(encoders):
-        roles["optional_encoders"] = reading_text
+    roles = {"middle_layers": middle_layers(encoders), "optional_encoders": text_encoders(encoders)}
     return {**parameters} | {key: found for key, found in roles.items() if found and parameters.get(key) is None}
 
 

@@ -57,6 +57,7 @@ class EnsembleTuner(Tuner):
         kernel: The name of the base kernel.
         middle_layers: The positions of the encoders that are another encoder's middle layers.
         selection: The encoders and views to use, as `choose_selection` finds them. By default, `Selection.usual`.
+        text_encoders: The positions of the encoders that read text, and of their middle layers.
     """
 
     remembered = ("_small_steps",)
@@ -68,11 +69,13 @@ class EnsembleTuner(Tuner):
         kernel: str = "rbf",
         middle_layers: Sequence[int] = (),
         selection: Selection | None = None,
+        text_encoders: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.all_rows = train
         self.selection = selection or Selection.usual(train)
         used = self.selection.encoders
+        only_layers_of_clip = set(middle_layers) <= set(text_encoders)
         middle_layers = [used.index(number) for number in middle_layers if number in used]
         self.train_set = train = self.selection.examples(train)
         encoded = train.features.encoded
@@ -82,6 +85,9 @@ class EnsembleTuner(Tuner):
         kernel_parameters = 0 if self.base is None else sum(x.numel() for x in self.base.parameters())
         self.point = nn.Parameter(encoded[0].new_zeros(SCALARS + len(encoded) + kernel_parameters))
         self.summary = summarise(train, middle_layers)
+        if only_layers_of_clip:
+            # These terms were learnt with DINOv2, whose features vary little only on hard tasks. CLIP's always do.
+            self.summary |= {"layers": 0.0, "middle_wobble": 0.0}
         self.centre, self.spread = point_prior(self.summary, len(encoded), kernel_parameters, encoded[0])
         self.losses = [] if is_one_shot(train) else [HeldOutLoss(train, fold) for fold in make_folds(train)]
         self.shaping, ratio = untuned_prior(self.summary, encoded[0])

@@ -169,3 +169,15 @@ def test_middle_layers_never_start_with_most_of_the_weight(spread):
     final, *middle = train.features.encoded
     tuner = EnsembleTuner(train._replace(features=Features((1 + spread * final, *middle))), middle_layers=(1, 2))
     assert 0.1 < tuner.weights[1:].sum() <= 0.5 + 1e-6
+
+
+def test_clips_middle_layers_do_not_make_one_shot_look_like_a_hard_task():
+    train = clusters([1] * 6, widths=(24, 24))
+    final, middle = train.features.encoded
+    train = train._replace(features=Features((1 + 0.1 * final, middle)))
+    of_clip, of_another = (
+        Recipe(middle_layers=[1], optional_encoders=reading_text).tuner(train, None, 0).fit().predict(train.features)
+        for reading_text in ([0, 1], [0])
+    )
+    assert_close(of_clip.scores, of_another.scores)
+    assert (of_clip.probabilities.amax(1) > of_another.probabilities.amax(1)).all()
