@@ -283,6 +283,7 @@ class OutlierBoard(Board):
         metrics: dict[str, Metric] = {
             **{f"{{}}_{name}": Separation() for name in scores},
             **{name: Share() for name in ("abstained", "matched", "accuracy")},
+            "ece": ExpectedCalibrationError(),
             **{name: Histogram() for name in self._decisions.spread_names},
         }
         super().__init__(metrics, device, prefix=f"{stage}/")
@@ -300,7 +301,10 @@ class OutlierBoard(Board):
             metrics["{}_variance"].update(prediction.uncertainty, are_outliers)
         if are_outliers:
             metrics["abstained"].update(self._decisions.abstains(outcome))
-            metrics["matched"].update(labels >= 0)
-            metrics["accuracy"].update((prediction.probabilities.argmax(1) == labels)[labels >= 0])
+            is_known = labels >= 0
+            metrics["matched"].update(is_known)
+            metrics["accuracy"].update((prediction.probabilities.argmax(1) == labels)[is_known])
+            if is_known.any():
+                metrics["ece"].update(prediction.probabilities[is_known], labels[is_known])
             for name, values in self._decisions.spreads(outcome).items():
                 metrics[name].update(values)

@@ -23,7 +23,15 @@ _USUAL_METRICS = {
     "auroc": ("auroc", "average_precision", "pixel_auroc", "catches", "false_alarms"),
     "mean_average_precision": ("mean_average_precision", "precision", "recall", "ece"),
 }
-_OUTLIER_METRICS = ("auroc_variance", "fpr95_variance", "auroc_confidence", "fpr95_confidence", "abstained", "accuracy")
+_OUTLIER_METRICS = (
+    "auroc_variance",
+    "fpr95_variance",
+    "auroc_confidence",
+    "fpr95_confidence",
+    "abstained",
+    "accuracy",
+    "ece",
+)
 _FIRST_COLUMNS = ["data", "shots", "method"]
 _MOST_DIAGRAMS = 60
 

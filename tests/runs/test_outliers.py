@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from fewshot_gp import GPEnsembleClassifier
 from fewshot_gp.data.outliers import match_classes
 from tests import fakes
-from tests.commands import CDKT, ensemble, metrics, snapshot
+from tests.commands import CDKT, ensemble, metrics, own_folder, snapshot
 
 FEATURES = ["--config", "gp_features.yaml", "--data.path", "features.npz"]
 
@@ -52,6 +52,7 @@ def test_a_folder_s_classes_are_matched_by_name(train, clip_name):
     train(*ensemble(clip_name), "--method", "gda", "--data.ood_paths", "[a/mixed, b/mixed/]", "--output_dir", "run")
     found = outliers("run", "mixed")
     assert (found["matched"], found["accuracy"], outliers("run", "mixed-2")["matched"]) == (0.5, 1, 0)
+    assert "ece" not in outliers("run", "mixed-2")
     assert "auroc_variance" not in found
 
 
@@ -113,3 +114,14 @@ def test_the_policy_is_stored_and_applied(train):
     policy = json.loads(Path("run/model/model.json").read_text())["policy"]
     assert policy == {"coverage": 0.5, "abstain_rate": 0, "max_error": None}
     assert (metrics("run")["abstained"], metrics("run")["set_size"]) == (0, 1)
+
+
+def test_the_test_images_as_a_shifted_set_have_the_test_s_calibration_error(train, clip_name):
+    photos, shifted = fakes.make_swatches("photos", 3), Path("shifted")
+    for number, colour in enumerate(fakes.COLOURS):
+        for name in (colour, "red"):  # Some labels are wrong, so that the error is not 0.
+            fakes.save(fakes.swatch(colour, 500 + 2 * number + (name == colour)), shifted / name / f"{colour}.png")
+    keys = ["--data.test_path", shifted, "--data.ood_paths", "[shifted]", "--output_dir", "run"]
+    train(*own_folder(clip_name, photos), *keys)
+    assert outliers("run", "shifted")["ece"] == pytest.approx(metrics("run")["ece"])
+    assert metrics("run")["ece"] > 0.1

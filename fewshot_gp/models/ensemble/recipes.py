@@ -107,7 +107,9 @@ class Recipe:
         if self.recipe == "paper":
             return PaperTuner(train, validation, seed, **self._switches())
         selection = choose_selection(train, middle, optional)
-        return EnsembleTuner(train, **self._switches(), middle_layers=middle, selection=selection, text_encoders=optional)
+        return EnsembleTuner(
+            train, **self._switches(), middle_layers=middle, selection=selection, text_encoders=optional
+        )
 
     def _switches(self) -> dict[str, Any]:
         """Return the settings that were given and that a tuner takes as they are."""
