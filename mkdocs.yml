@@ -37,6 +37,7 @@ nav:
       - CDKT: cdkt.md
       - Baselines: baselines.md
       - Results: results.md
+      - The papers' tables: papers.md
       - Extending: extending.md
   - API reference:
       - Classifiers: api.md

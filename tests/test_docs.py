@@ -131,6 +131,7 @@ def test_the_tutorial_for_practitioners_runs_from_start_to_finish(example_files,
 @pytest.mark.parametrize("line", re.findall(r"^fewshot-gp (?:train|prepare) (--config [a-z].*)", TEXT, re.M))
 def test_a_command_is_accepted(line):
     line = line.replace("RUN/model", str(PROJECT / "tests/format_1/cdkt"))
+    line = line.replace(" benchmarks/", f" {PROJECT}/benchmarks/")
     assert RunConfig(shlex.split(line, comments=True)).model.name in METHODS
 
 

@@ -105,3 +105,10 @@ def test_a_model_of_format_1_still_predicts_the_same(kind):
         prediction = predictor.predict(Features((given["a"], given["b"]), given["prior"]))
     for name in ("scores", "probabilities", "uncertainty"):
         assert_close(getattr(prediction, name), given[f"{kind}.{name}"], rtol=1e-3, atol=1e-3)
+
+
+def test_the_trained_model_of_the_benchmarks_can_be_tested(train):
+    folder = Path(__file__).parents[1] / "benchmarks/models/cdkt_mini_imagenet"
+    few = ["--data.val_episodes", 5, "--data.test_episodes", 5, "--data.queries", 3]
+    train("--config", "cdkt_mini_imagenet.yaml", "--from_model", folder, *few, "--output_dir", "run")
+    assert json.loads(Path("run/metrics.json").read_text())["accuracy"] > 0.5  # Chance is 0.2.

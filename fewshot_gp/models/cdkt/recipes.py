@@ -56,7 +56,7 @@ RECIPES = {
         pl_average="probabilities",
         prior_mean=-2.0,
         balance_classes=True,
-        test_sweeps=2,  # Sweeping on to convergence loses up to 11 points where the features are much alike.
+        test_sweeps=2,  # Sweeping on to convergence loses up to 10 points where the features are much alike.
         samples=256,
         average_steps=AVERAGE_STEPS,
     ),
