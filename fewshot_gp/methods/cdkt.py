@@ -1,5 +1,6 @@
 """CDKT as a LightningModule. The method itself is in `models/cdkt/`."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,7 @@ from fewshot_gp.errors import FewShotError
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.models.cdkt.objectives import marginal, predictive
 from fewshot_gp.models.cdkt.predictor import SHARED_KEYS, CDKTPredictor
-from fewshot_gp.models.cdkt.recipes import Average, Bound, Objective, settle
+from fewshot_gp.models.cdkt.recipes import RECIPES, Average, Bound, Objective, settle
 from fewshot_gp.records import Tasks
 
 
@@ -110,6 +111,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps, initial_model)
         self.recipe = recipe
         self.settings = settings
+        self._sweeps_were_given = test_sweeps is not None
 
     @override
     def augmentation(self, drawings: bool) -> AugmentationName:
@@ -121,6 +123,22 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
     def build_predictor(self, inputs: InputFormat) -> CDKTPredictor:
         shared = {key: getattr(self.settings, key) for key in SHARED_KEYS}
         return CDKTPredictor(self.backbone, inputs, sweeps=self.settings.test_sweeps, **shared)
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["test_sweeps"] = self.settings.test_sweeps
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not self._sweeps_were_given:
+            # A run keeps the default that it began with. Up to release 0.2.0 that was the paper's, and was not stored.
+            sweeps = checkpoint.get("test_sweeps", RECIPES["paper"].test_sweeps)
+            self.settings = replace(self.settings, test_sweeps=sweeps)
+            for network in self.modules():
+                if isinstance(network, CDKTPredictor):
+                    network.sweeps = sweeps
+        super().on_load_checkpoint(checkpoint)
 
     @override
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -36,10 +36,15 @@ def logarithms(probabilities):
     return {name: math.log(max(p, 1e-300)) for name, p in probabilities.items()}
 
 
-def assert_repeats(folder, released):
+def upgrade_step(name):
+    """What the changelog says to give a new run for the former figures. A stopped run needs none of it."""
+    return ["--model.test_sweeps", "30"] if name == "cdkt" else []
+
+
+def assert_repeats(name, folder, released):
     """Its scores are the release's. Sets, abstaining and the default recipe's calibration are those of a run today."""
     shutil.rmtree("cache")
-    world.train(["--config", f"{folder}/config.yaml"], "today")
+    world.train(["--config", f"{folder}/config.yaml", *upgrade_step(name)], "today")
     found = metrics(folder)
     assert found == pytest.approx(metrics("today"), abs=2e-3)
     recalibrated = json.loads(Path(folder, "model/model.json").read_text())["predictor"] == "gp_ensemble"
@@ -92,15 +97,15 @@ def test_finished_runs_are_reported(stored):
 def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one_did(name, stored, capsys):
     world.train(world.STOPPED[name], f"stopped/{name}")
     assert f"Resuming from stopped/{name}/checkpoints/last.ckpt" in capsys.readouterr().err
-    assert_repeats(f"stopped/{name}", stored["unbroken"][name])
+    assert_repeats(name, f"stopped/{name}", stored["unbroken"][name])
 
 
 @pytest.mark.parametrize("name", world.FINISHED)
 def test_the_caches_serve_a_new_run_whole(name, stored):
     before = snapshot("cache")
-    world.train(world.FINISHED[name], "again")
+    world.train([*world.FINISHED[name], *upgrade_step(name)], "again")
     assert_nothing_was_encoded_again("cache", before)
-    assert_repeats("again", metrics(f"finished/{name}"))
+    assert_repeats(name, "again", metrics(f"finished/{name}"))
 
 
 def test_a_plan_runs_its_other_task_and_is_reported(stored, capsys):
