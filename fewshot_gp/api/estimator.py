@@ -53,6 +53,8 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         middle_layers: The positions in `X` of any arrays that come from an encoder's middle layers (`layers:`).
         optional_encoders: The positions in `X` of arrays that are costly to compute. If held-out rows do as well
             without them and without `prior`, the model ignores their values. By default there are none.
+        text_encoders: The positions in `X` of any arrays from a CLIP, those of its middle layers included. A
+            CLIP's middle layers are calibrated differently at one shot.
         max_val_rows: A validation set with more rows than this is subsampled, evenly over classes.
         device: Where to compute.
         dtype: The type to compute in, `float32` or `float64`, whatever the input's type.
@@ -90,6 +92,7 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         objective: Objective | None = None,
         middle_layers: list[int] | None = None,
         optional_encoders: list[int] | None = None,
+        text_encoders: list[int] | None = None,
         max_val_rows: int = 4096,
         device: str = "cpu",
         dtype: str = "float32",
@@ -108,6 +111,7 @@ class GPEnsembleClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
         self.middle_layers = middle_layers
         self.optional_encoders = optional_encoders
+        self.text_encoders = text_encoders
 
     def fit(
         self,

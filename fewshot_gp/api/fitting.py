@@ -105,9 +105,13 @@ class Fit(NamedTuple):
 def with_encoder_roles(parameters: Mapping[str, Any], encoders: Sequence[str]) -> dict[str, Any]:
     """Return the ensemble's `parameters`, with any unset roles filled in from the names of the `encoders`.
 
-    The roles are `middle_layers` and `optional_encoders`.
+    The roles are `middle_layers`, `optional_encoders` and `text_encoders`.
     """
-    roles = {"middle_layers": middle_layers(encoders), "optional_encoders": text_encoders(encoders)}
+    roles = {
+        "middle_layers": middle_layers(encoders),
+        "optional_encoders": text_encoders(encoders),
+        "text_encoders": text_encoders(encoders),
+    }
     return {**parameters} | {key: found for key, found in roles.items() if found and parameters.get(key) is None}
 
 

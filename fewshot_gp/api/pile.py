@@ -18,7 +18,7 @@ from fewshot_gp.errors import FewShotError, listing
 from fewshot_gp.models.ensemble.named import with_unscored_classes
 from fewshot_gp.models.inputs import as_features, as_labels, as_matrix, as_views
 from fewshot_gp.models.pile.accuracy import accuracy_interval
-from fewshot_gp.models.pile.alone import labelled
+from fewshot_gp.models.pile.alone import Roles, labelled
 from fewshot_gp.models.pile.history import History
 from fewshot_gp.models.pile.plateau import stopped_helping
 from fewshot_gp.models.pile.rare import NO_CLASS
@@ -39,6 +39,8 @@ class Pile:
         prior: Zero-shot scores [M, C], as cosines or logits, with columns in the order of `classes`.
         classes: The names of the classes that are known so far. By default the prior's column names or numbers.
         middle_layers: The positions in `features` of any arrays that come from an encoder's middle layers (`layers:`).
+        text_encoders: The positions in `features` of any arrays from a CLIP, those of its middle layers included. A
+            CLIP's middle layers are calibrated differently at one shot.
         device: Where to compute.
         random_state: Seeds the random picks among the suggestions.
         row_names: A name for each row, such as its file's. A later pile with more or fewer rows then draws the same
@@ -69,6 +71,7 @@ class Pile:
         classes: Iterable[Any] | None = None,
         *,
         middle_layers: Sequence[int] = (),
+        text_encoders: Sequence[int] = (),
         device: str = "cpu",
         random_state: int = 0,
         row_names: Iterable[Any] | None = None,
@@ -87,9 +90,8 @@ class Pile:
         self._device = device
         names = None if row_names is None else [str(name) for name in row_names]
         checked_views = None if views is None else partial(_checked_views, views, rows)
-        self._workspace = Workspace(
-            self._features, len(self.classes), random_state, middle_layers, names, checked_views
-        )
+        roles = Roles(middle_layers, text_encoders)
+        self._workspace = Workspace(self._features, len(self.classes), random_state, roles, names, checked_views)
         self._labels = torch.full((rows.rows,), UNLABELLED, device=device)
         self._ruled_out: frozenset[tuple[int, int]] = frozenset()
         self._history = History()
@@ -316,8 +318,13 @@ class Pile:
         """
         state = self._judged()
         prior = self._features.prior
-        middle = [*self._workspace.middle_layers] or None
-        return GPEnsembleClassifier(middle_layers=middle, device=self._device).fitted_on(
+        roles = self._workspace.roles
+        classifier = GPEnsembleClassifier(
+            middle_layers=list(roles.middle_layers) or None,
+            text_encoders=list(roles.text_encoders) or None,
+            device=self._device,
+        )
+        return classifier.fitted_on(
             labelled(state.features, state.labels, state.classes, self._workspace.views),
             self.classes,
             state.usual_scale,

@@ -22,7 +22,7 @@ from fewshot_gp.api.pile import Pile
 from fewshot_gp.api.starting import StartingModel
 from fewshot_gp.data.image_set import ImageSet
 from fewshot_gp.data.own.given import read_labelled
-from fewshot_gp.encoders.registry import middle_layers, prior_encoder
+from fewshot_gp.encoders.registry import middle_layers, prior_encoder, text_encoders
 from fewshot_gp.encoders.settings import EncodingSettings
 from fewshot_gp.errors import FewShotError, brief
 from fewshot_gp.features.extractor import FeatureExtractor
@@ -169,6 +169,7 @@ class PileOfImages:
         return Pile(
             self._all_rows,
             middle_layers=middle_layers(self.names),
+            text_encoders=text_encoders(self.names),
             device=str(self._options.device),
             row_names=[*(path.name for path in self.paths), *earlier],
             views=self._views,

@@ -43,6 +43,8 @@ class GPEnsemble(FrozenFeatureMethod):
             of its own. By default, those whose name starts with `layers:`, `centre:` or `early:`.
         optional_encoders: The positions of the costly encoders that read text. They are left out, with their zero-shot
             scores, if held-out images do as well without them. By default all such encoders; `[]` keeps them.
+        text_encoders: The positions of the encoders that read text, and of their middle layers, which are calibrated
+            differently at one shot. By default, those from open_clip or hf_clip.
 
     Examples:
         ```python
@@ -68,9 +70,12 @@ class GPEnsemble(FrozenFeatureMethod):
         objective: Objective | None = None,
         middle_layers: list[int] | None = None,
         optional_encoders: list[int] | None = None,
+        text_encoders: list[int] | None = None,
     ) -> None:
         super().__init__()
-        self.recipe = Recipe(recipe, steps, lr, mean, kernel, lengths, objective, middle_layers, optional_encoders)
+        self.recipe = Recipe(
+            recipe, steps, lr, mean, kernel, lengths, objective, middle_layers, optional_encoders, text_encoders
+        )
         self.uses_validation = self.recipe.uses_validation
         self.uses_views = self.recipe.uses_views
 

@@ -255,3 +255,16 @@ def test_a_benchmark_is_transductive_only_when_asked_and_every_table_says_so(tra
         assert sorted("transductive" in row["method"] for row in table(f"report/{name}.csv")) == [False, True]
     train(*own_folder(clip_name, fakes.make_swatches("own", 4)), "-c", overlay, "--output_dir", "folds")
     assert metrics("folds")["accuracy"] > 0.8
+
+
+def test_a_pile_and_its_classifier_know_which_middle_layers_are_clips():
+    rows = fakes.clusters([10] * 6, widths=(24, 24))
+    final, middle = rows.features.encoded
+    features = [1 + 0.1 * final, middle]
+    first_of_each = np.unique(rows.labels.numpy(), return_index=True)[1]
+    of_clip, of_another = (Pile(features, middle_layers=[1], text_encoders=places) for places in ([0, 1], [0]))
+    for pile in (of_clip, of_another):
+        pile.label(first_of_each, range(6))
+    assert not np.allclose(of_clip.predict_proba(), of_another.predict_proba(), atol=1e-3)
+    surer, less_sure = (pile.classifier().predict_proba(features).max(1) for pile in (of_clip, of_another))
+    assert surer.mean() > less_sure.mean()

@@ -90,6 +90,22 @@ def test_another_kind_of_network_is_refused(kind):
         Tapped(encoder_of(timm.create_model("mobilenetv3_small_050"))).tap(kind)
 
 
+def test_every_front_end_knows_clips_middle_layers_whatever_may_be_left_out(clip_name, train):
+    names, photos = [clip_name, f"layers:{clip_name}"], fakes.make_swatches("photos", 1)
+    data = ["-c", "gp_folder.yaml", "--data.path", photos, "--data.encoders", names]
+    train(*data, "--output_dir", "usual")
+    train(*data, "--model.optional_encoders", "[]", "--output_dir", "keeping")
+    train(*data, "--model.text_encoders", "[]", "--output_dir", "unaware")
+    ImageClassifier(names).fit(photos).save("python")
+    confidences = {
+        folder: [answer.confidence for answer in ImageClassifier.load(folder).predict(photos)]
+        for folder in ("usual", "keeping", "unaware", "python")
+    }
+    assert confidences["keeping"] == pytest.approx(confidences["usual"], abs=1e-5)
+    assert confidences["python"] == pytest.approx(confidences["usual"], abs=1e-5)
+    assert confidences["unaware"] != pytest.approx(confidences["usual"], abs=1e-5)
+
+
 def test_a_model_with_middle_layers_knows_them_and_follows_its_moved_encoder(tiny_clip, clip_name, train):
     names, photos = [clip_name, f"layers:{clip_name}"], fakes.make_swatches("photos", 3)
     train("-c", "gp_folder.yaml", "--data.path", photos, "--data.encoders", names, "--output_dir", "run")

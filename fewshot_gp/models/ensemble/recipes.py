@@ -24,6 +24,7 @@ RecipeName = Literal["default", "paper"]
 # Autograd keeps every intermediate matrix of a kernel's formula. Matérn has the most, and needs 5.1 times the memory.
 _AUTOGRAD_FACTOR = 6
 _CHOICES = {"recipe": RecipeName, "mean": Mean, "lengths": Lengths, "objective": Objective}
+_ROLES = ("middle_layers", "optional_encoders", "text_encoders")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Recipe:
             of its own. By default, those whose name starts with `layers:`, `centre:` or `early:`.
         optional_encoders: The positions of the costly encoders that read text. They are left out, with their zero-shot
             scores, if held-out images do as well without them. By default all such encoders; `[]` keeps them.
+        text_encoders: The positions of the encoders that read text, and of their middle layers, which are calibrated
+            differently at one shot. By default, those from open_clip or hf_clip.
     """
 
     recipe: RecipeName = "default"
@@ -53,6 +56,7 @@ class Recipe:
     objective: Objective | None = None
     middle_layers: list[int] | None = None
     optional_encoders: list[int] | None = None
+    text_encoders: list[int] | None = None
 
     def __post_init__(self) -> None:
         switches = self._switches()
@@ -104,19 +108,18 @@ class Recipe:
             log.warning(f"{copies:,} of the {rows:,} training rows are exact copies of others, and are left out.")
         middle = checked_positions(self.middle_layers or (), train.features)
         optional = checked_positions(self.optional_encoders or (), train.features, "optional_encoders")
+        reading_text = checked_positions(self.text_encoders or (), train.features, "text_encoders")
         if self.recipe == "paper":
             return PaperTuner(train, validation, seed, **self._switches())
         selection = choose_selection(train, middle, optional)
         return EnsembleTuner(
-            train, **self._switches(), middle_layers=middle, selection=selection, text_encoders=optional
+            train, **self._switches(), middle_layers=middle, selection=selection, text_encoders=reading_text
         )
 
     def _switches(self) -> dict[str, Any]:
         """Return the settings that were given and that a tuner takes as they are."""
         given = {key: value for key, value in asdict(self).items() if value is not None}
-        return {
-            key: value for key, value in given.items() if key not in ("recipe", "middle_layers", "optional_encoders")
-        }
+        return {key: value for key, value in given.items() if key not in ("recipe", *_ROLES)}
 
 
 def default_recipe_bytes(size: ProblemSize) -> int:

@@ -5,6 +5,7 @@ In shapes, M counts the pile's rows and C its classes.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,22 @@ Views = Callable[[list[int]], tuple[Tensor, ...] | None]
 """A function from the numbers of some rows to the features of their images' views, as `Examples.views` holds them."""
 
 
+class Roles(NamedTuple):
+    """What kinds of encoders a pile's features come from.
+
+    Attributes:
+        middle_layers: The positions of the encoders that are another encoder's middle layers.
+        text_encoders: The positions of the encoders that read text, and of their middle layers.
+    """
+
+    middle_layers: Sequence[int] = ()
+    text_encoders: Sequence[int] = ()
+
+
+NO_ROLES = Roles()
+"""The roles of encoders of which nothing is known."""
+
+
 def labelled(features: Features, labels: Tensor, classes: int, views: Views | None = None) -> Examples:
     """Return a pile's labelled rows as float32 examples.
 
@@ -45,7 +62,7 @@ def labelled(features: Features, labels: Tensor, classes: int, views: Views | No
 
 @torch.inference_mode(False)
 def judge_alone(
-    features: Features, labels: Tensor, classes: int, middle_layers: Sequence[int] = (), views: Views | None = None
+    features: Features, labels: Tensor, classes: int, roles: Roles = NO_ROLES, views: Views | None = None
 ) -> Tensor:
     """Fit a model on a pile's labelled rows, and classify each row of the pile with it.
 
@@ -53,23 +70,26 @@ def judge_alone(
         features: The pile's M rows, with any zero-shot scores.
         labels: Each row's class number, or `UNLABELLED`, [M].
         classes: The number of classes, C, including those without a label.
-        middle_layers: The positions of the encoders that are another encoder's middle layers.
+        roles: Which encoders are middle layers, and which read text.
         views: Gives the features of the labelled rows' views, if they can be had.
 
     Returns:
         Probabilities, float32 [M, C].
     """
     usual = None if features.prior is None else zero_shot_scale(features.prior)
-    fit = partial(_quickly, middle_layers=middle_layers)
+    fit = partial(_quickly, roles=roles)
     is_quick_enough = int((labels != UNLABELLED).sum()) <= _MOST_ROWS_WITH_VIEWS
     train = labelled(features, labels, classes, views if is_quick_enough else None)
     return NamedClassesPredictor.fit(train, fit, usual).probabilities(features).float()
 
 
-def _quickly(train: Examples, middle_layers: Sequence[int]) -> GPEnsemblePredictor:
+def _quickly(train: Examples, roles: Roles) -> GPEnsemblePredictor:
     """Fit the GP ensemble's default recipe, with fewer tuning steps the more rows there are."""
     steps = max(2, min(_MOST_STEPS, _STEPS_TIMES_ROWS // len(train.labels)))
     train = with_near_copies(train)
-    tuner = EnsembleTuner(train, steps, middle_layers=middle_layers, selection=choose_selection(train, middle_layers))
+    selection = choose_selection(train, roles.middle_layers)
+    tuner = EnsembleTuner(
+        train, steps, middle_layers=roles.middle_layers, selection=selection, text_encoders=roles.text_encoders
+    )
     tuner.take_steps()
     return tuner.calibrated()

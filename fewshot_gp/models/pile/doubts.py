@@ -1,12 +1,10 @@
 """Finding the labels of a pile that are likely wrong."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from fewshot_gp.calibration.folds import cross_validation_folds
 from fewshot_gp.calibration.mislabelled import label_support, likely_mislabelled
-from fewshot_gp.models.pile.alone import judge_alone
+from fewshot_gp.models.pile.alone import NO_ROLES, Roles, judge_alone
 from fewshot_gp.models.pile.together import UNLABELLED
 from fewshot_gp.records import Features
 
@@ -14,7 +12,7 @@ _FOLDS = 5
 
 
 def doubted_labels(
-    features: Features, labels: Tensor, classes: int, middle_layers: Sequence[int] = ()
+    features: Features, labels: Tensor, classes: int, roles: Roles = NO_ROLES
 ) -> list[tuple[int, int, float]]:
     """Find the labels that are likely wrong, by testing each with a model that was fitted without it.
 
@@ -24,7 +22,7 @@ def doubted_labels(
         features: The pile's M rows.
         labels: Each row's class number, or `UNLABELLED`, [M].
         classes: The number of classes, including those without a label.
-        middle_layers: The positions of the encoders that are another's middle layers.
+        roles: Which encoders are middle layers, and which read text.
 
     Returns:
         For each doubted label, its row, the likelier class and that class's probability. The worst comes first.
@@ -38,7 +36,7 @@ def doubted_labels(
     probabilities = features.encoded[0].new_zeros(len(rows), classes).float()
     for mask in cross_validation_folds(labels, has_company, _FOLDS):
         known = labels.masked_fill(mask, UNLABELLED)
-        probabilities[mask] = judge_alone(features, known, classes, middle_layers)[mask]
+        probabilities[mask] = judge_alone(features, known, classes, roles)[mask]
     tested = has_company.nonzero()[:, 0]
     doubted = tested[likely_mislabelled(label_support(probabilities[tested], labels[tested]), classes)]
     confidence, guesses = probabilities[doubted].max(1)

@@ -13,7 +13,7 @@ from fewshot_gp.errors import FewShotError
 from fewshot_gp.models.ensemble.named import zero_shot_scale
 from fewshot_gp.models.inputs import checked_positions
 from fewshot_gp.models.memory import require_memory
-from fewshot_gp.models.pile.alone import Views, judge_alone
+from fewshot_gp.models.pile.alone import NO_ROLES, Roles, Views, judge_alone
 from fewshot_gp.models.pile.doubts import doubted_labels
 from fewshot_gp.models.pile.rare import NO_CLASS, rare_rivals
 from fewshot_gp.models.pile.space import Space
@@ -46,7 +46,7 @@ class Workspace:
         features: The pile's M rows.
         classes: The number of classes, for the check of memory.
         seed: Decides the random order.
-        middle_layers: The positions of the features that come from an encoder's middle layers.
+        roles: Which encoders are middle layers, and which read text.
         names: A name for each row. With them, the random order of the other rows survives adding or removing some.
         views: Gives the features of labelled rows' views, if they can be had.
 
@@ -59,12 +59,15 @@ class Workspace:
         features: Features,
         classes: int,
         seed: int = 0,
-        middle_layers: Sequence[int] = (),
+        roles: Roles = NO_ROLES,
         names: Sequence[str] | None = None,
         views: Views | None = None,
     ) -> None:
         self.views = views
-        self.middle_layers = checked_positions(middle_layers, features)
+        self.roles = Roles(
+            checked_positions(roles.middle_layers, features),
+            checked_positions(roles.text_encoders, features, "text_encoders"),
+        )
         admit(features.rows, classes, features.encoded[0].device)
         self.features = Features(features.encoded)
         self.seed = seed
@@ -128,7 +131,7 @@ class PileState:
         if self.given is not None:
             return self.given.float()
         workspace = self.workspace
-        found = judge_alone(self.features, self.labels, self.classes, workspace.middle_layers, workspace.views)
+        found = judge_alone(self.features, self.labels, self.classes, workspace.roles, workspace.views)
         return self._without_ruled_out(found)
 
     @cached_property
@@ -156,7 +159,7 @@ class PileState:
     @cached_property
     def doubted(self) -> list[tuple[int, int, float]]:
         """The row, the likelier class and its probability for each label that looks wrong."""
-        return doubted_labels(self.features, self.labels, self.classes, self.workspace.middle_layers)
+        return doubted_labels(self.features, self.labels, self.classes, self.workspace.roles)
 
     def without(self, rows: Sequence[int]) -> "PileState":
         """Return the pile as it would be without the labels of the given `rows`."""

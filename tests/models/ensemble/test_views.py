@@ -176,7 +176,7 @@ def test_clips_middle_layers_do_not_make_one_shot_look_like_a_hard_task():
     final, middle = train.features.encoded
     train = train._replace(features=Features((1 + 0.1 * final, middle)))
     of_clip, of_another = (
-        Recipe(middle_layers=[1], optional_encoders=reading_text).tuner(train, None, 0).fit().predict(train.features)
+        Recipe(middle_layers=[1], text_encoders=reading_text).tuner(train, None, 0).fit().predict(train.features)
         for reading_text in ([0, 1], [0])
     )
     assert_close(of_clip.scores, of_another.scores)
