@@ -21,7 +21,7 @@ blocks:
   - configs: [gp_flowers102.yaml, gp_caltech101.yaml]
     shots: [4, 16]
     seeds: [0]
-  # These two would take the mean of an image's crops, which their authors do not.
+  # ProKeR and LP++ would take the mean of an image's crops, which their authors do not.
   - configs: [gp_eurosat.yaml, gp_flowers102.yaml, gp_caltech101.yaml]
     overlays: [methods/proker.yaml, methods/lp_pp.yaml]
     shots: [1, 4, 16]

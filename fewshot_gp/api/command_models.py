@@ -91,9 +91,8 @@ def ready_tagger(options: Namespace, **reading: Any) -> Tagger:
     """Open the saved model of several labels that a command's `options` name. `reading` are `ImageClassifier`'s."""
     unused = "support", "together", "coverage", "abstain_rate", "max_error", "shares", "false_alarm_rate"
     refuse_options(options, unused, "a model of several labels")
-    return Tagger(
-        ImageModel.load(options.model, ImageOptions.of(encoder_names(options.encoders), **reading), lazy=True)
-    )
+    image_options = ImageOptions.of(encoder_names(options.encoders), **reading)
+    return Tagger(ImageModel.load(options.model, image_options, lazy=True))
 
 
 def reading_options(options: Namespace) -> dict[str, Any]:
