@@ -116,7 +116,7 @@ class EpisodicBaselineMethod(EpisodicMethod[EpisodicBaseline]):
 
     def __init__(self, backbone: str = "conv4", **keys: Any) -> None:
         own = self.baseline_class.keys_class(**keys)
-        super().__init__(backbone, own.lr, own.weight_decay, own.average_steps)
+        super().__init__(backbone, own.lr, own.weight_decay, own.average_steps, muon_lr=own.muon_lr)
         self.own_keys = keys
         self.capturable = self.baseline_class.capturable
         self.minibatches = issubclass(self.baseline_class, MinibatchBaseline)

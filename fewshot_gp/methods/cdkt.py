@@ -8,12 +8,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from fewshot_gp.data.episodic.augmentation import AugmentationName
-from fewshot_gp.encoders.backbones import InputFormat, frozen_encoder
-from fewshot_gp.errors import FewShotError
+from fewshot_gp.encoders.backbones import InputFormat, frozen_encoder, require_trained_network
 from fewshot_gp.methods.episodic import EpisodicMethod
 from fewshot_gp.models.cdkt.objectives import marginal, predictive
 from fewshot_gp.models.cdkt.predictor import SHARED_KEYS, CDKTPredictor
-from fewshot_gp.models.cdkt.recipes import RECIPES, Average, Bound, Objective, settle
+from fewshot_gp.models.cdkt.recipes import Average, Bound, Objective, settle
 from fewshot_gp.records import Tasks
 
 
@@ -35,13 +34,15 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         train_sweeps: The number of mean-field sweeps in a training episode.
         test_sweeps: The number of mean-field sweeps in a validation or test episode.
         samples: The number of quasi-random draws behind each average of the likelihood.
-        lr: Adam's learning rate for the network: 1e-3; 1e-4 for pre-trained weights; 1e-5 for a head.
+        lr: Adam's learning rate for the network: 1e-3; 1e-4 from pre-trained weights or `initial_model`; 1e-5
+            for a head.
         kernel_lr: Adam's learning rate for the kernel and the prior mean.
         weight_decay: AdamW's weight decay, on matrices and filters.
         average_steps: The most steps that the tested weights are averaged over. 0 tests the last step's own.
         adapt_to_support: Whether each support set centres and whitens the features. By default, on a frozen encoder.
         average_mirrored: Whether predictions average an image's features with those of its mirror image.
         initial_model: The saved model of any episodic method with the same backbone, whose network to start from.
+        muon_lr: If given, convolution filters are trained by Muon at this learning rate, such as 0.03, and not by Adam.
 
     Examples:
         ```python
@@ -79,6 +80,7 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
         adapt_to_support: bool | None = None,
         average_mirrored: bool | None = None,
         initial_model: str | None = None,
+        muon_lr: float | None = None,
     ) -> None:
         if adapt_to_support is None and recipe == "default" and frozen_encoder(backbone):
             adapt_to_support = True
@@ -103,12 +105,9 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
             adapt_to_support=adapt_to_support,
             average_mirrored=average_mirrored,
         )
-        if settings.average_mirrored and frozen_encoder(backbone):
-            raise FewShotError(
-                f"model.average_mirrored is for a network that is trained, but {backbone} is a frozen encoder. "
-                "Remove it."
-            )
-        super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps, initial_model)
+        if settings.average_mirrored:
+            require_trained_network("average_mirrored", backbone)
+        super().__init__(backbone, settings.lr, settings.weight_decay, settings.average_steps, initial_model, muon_lr)
         self.recipe = recipe
         self.settings = settings
         self._sweeps_were_given = test_sweeps is not None
@@ -131,14 +130,15 @@ class CDKT(EpisodicMethod[CDKTPredictor]):
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not self._sweeps_were_given:
-            # A run keeps the default that it began with. Up to release 0.2.0 that was the paper's, and was not stored.
-            sweeps = checkpoint.get("test_sweeps", RECIPES["paper"].test_sweeps)
-            self.settings = replace(self.settings, test_sweeps=sweeps)
-            for network in self.modules():
-                if isinstance(network, CDKTPredictor):
-                    network.sweeps = sweeps
         super().on_load_checkpoint(checkpoint)
+        if self._sweeps_were_given:
+            return
+        # A run keeps the default that it began with.
+        self.settings = replace(self.settings, test_sweeps=checkpoint["test_sweeps"])
+        best = [] if self._fitted is None else [self.tested]
+        for network in (*self.modules(), *best):
+            if isinstance(network, CDKTPredictor):
+                network.sweeps = self.settings.test_sweeps
 
     @override
     def parameter_groups(self) -> list[dict[str, Any]]:

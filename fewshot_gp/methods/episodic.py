@@ -30,6 +30,7 @@ from fewshot_gp.encoders.backbones import (
     frozen_encoder,
     is_pretrained,
     is_timm,
+    require_trained_network,
 )
 from fewshot_gp.errors import FewShotError, brief, listing, require_at_least, require_positive
 from fewshot_gp.evaluation.boards import CalibrationBoard
@@ -42,6 +43,7 @@ from fewshot_gp.methods.episodic_data import EpisodeNeeds, EpisodicDataModule, M
 from fewshot_gp.methods.episodic_scoring import Scorer, embed_episode
 from fewshot_gp.methods.initial_model import copy_backbone
 from fewshot_gp.methods.loss_log import LossLog, diverged
+from fewshot_gp.methods.muon import MuonWithAdamW
 from fewshot_gp.methods.validation import Validated
 from fewshot_gp.methods.weight_average import WeightAverage
 from fewshot_gp.models.episodic import EpisodicPredictor
@@ -70,10 +72,12 @@ class EpisodicMethod(Method, Generic[P]):
 
     Args:
         backbone: The network's name. A subclass's constructor takes it first, and then its own keys.
-        lr: Adam's learning rate. By default 1e-3; 1e-4 for pre-trained weights; 1e-5 for a frozen encoder's head.
+        lr: Adam's learning rate. By default 1e-3; 1e-4 from pre-trained weights or `initial_model`; 1e-5 for a
+            frozen encoder's head.
         weight_decay: AdamW's weight decay, on matrices and filters.
         average_steps: The most steps that the validated weights are averaged over. With 0 they are the last step's.
         initial_model: The folder of a saved model whose network the training starts from, if any.
+        muon_lr: If given, convolution filters are trained by Muon at this learning rate, such as 0.03, and not by Adam.
 
     Attributes:
         predictor: The network that the optimizer moves.
@@ -113,16 +117,24 @@ class EpisodicMethod(Method, Generic[P]):
     average: P | None
 
     def __init__(
-        self, backbone: str, lr: float | None, weight_decay: float, average_steps: int, initial_model: str | None = None
+        self,
+        backbone: str,
+        lr: float | None,
+        weight_decay: float,
+        average_steps: int,
+        initial_model: str | None = None,
+        muon_lr: float | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.encoder = frozen_encoder(backbone)
         self.initial_model = initial_model
-        if initial_model is not None and self.encoder is not None:
-            raise FewShotError(
-                f"model.initial_model is for a network that is trained, but {backbone} is a frozen encoder. Remove it."
-            )
+        if initial_model is not None:
+            require_trained_network("initial_model", backbone)
+        if muon_lr is not None:
+            require_trained_network("muon_lr", backbone)
+            require_positive("model", muon_lr=muon_lr)
+        self.muon_lr = muon_lr
         self.lr = self._usual_learning_rate() if lr is None else lr
         self.weight_decay = weight_decay
         self.average_steps = average_steps
@@ -178,7 +190,7 @@ class EpisodicMethod(Method, Generic[P]):
         Args:
             inputs: An `ImageFormat`, or a `FeatureFormat` for the head on a frozen encoder.
         """
-        self._build(inputs, fetch_weights=True)
+        self._build(inputs, with_initial_weights=True)
 
     def forward(self, support: Any, support_labels: Tensor | None = None, query: Tensor | None = None) -> Tensor:
         """Classify queries from a support set, with the best weights so far. It computes no gradients.
@@ -281,6 +293,8 @@ class EpisodicMethod(Method, Generic[P]):
 
     @override
     def configure_optimizers(self) -> Optimizer:
+        if self.muon_lr is not None:
+            return MuonWithAdamW(self.parameter_groups(), self.lr, self.muon_lr)
         # One launch a group spares the host much of a GPU step. Lightning cannot clip a fused optimizer's gradients.
         fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
         return AdamW(self.parameter_groups(), lr=self.lr, weight_decay=0, fused=fused or None)
@@ -486,15 +500,15 @@ class EpisodicMethod(Method, Generic[P]):
     def _inputs(self) -> InputFormat | None:
         return self.tested.inputs if self._is_built or self._fitted is not None else None
 
-    def _build(self, inputs: InputFormat, fetch_weights: bool = False) -> None:
+    def _build(self, inputs: InputFormat, with_initial_weights: bool = False) -> None:
         if isinstance(inputs, FeatureFormat) != (self.encoder is not None):
             wanted = "features [N, D] of that encoder" if self.encoder else "images [N, channels, side, side]"
             raise FewShotError(f"With the backbone {self.backbone}, an episode must hold {wanted}.")
         with torch.inference_mode(False):
             self.predictor = self.build_predictor(inputs)
-            if fetch_weights and self.initial_model is not None:
+            if with_initial_weights and self.initial_model is not None:
                 copy_backbone(self.initial_model, self.predictor)
-            elif fetch_weights and is_pretrained(self.backbone):
+            elif with_initial_weights and is_pretrained(self.backbone):
                 self.predictor.fetch_weights()
             self.predictor.to(self.device)
             self._copy_to_average()

@@ -20,6 +20,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
         checkpoint["EpisodicDataModule"] = checkpoint.pop("EpisodicData")
     checkpoint["fitted"] = None
     checkpoint["fitted_on"] = None
+    checkpoint["test_sweeps"] = 30  # This was CDKT's default. Other methods do not read the entry.
     checkpoint["tuning_steps"] = checkpoint["global_step"]
     best = checkpoint.get("callbacks", {}).pop("Checkpoints", {}).get("best")
     checkpoint["best"] = {"score": best["score"], "step": best["step"]} if best else None

@@ -94,6 +94,14 @@ def test_baselines_that_draw_numbers_or_minibatches_resume_exactly(method, train
     assert_same("broken", "whole")
 
 
+def test_a_run_with_muon_resumes_exactly(train, stopped):
+    args = [*SEVEN, "--model.muon_lr", 0.03]
+    train(*args, "--output_dir", "whole")
+    assert stopped(*args, "--output_dir", "broken", step=4)
+    train(*args, "--output_dir", "broken")
+    assert_same("broken", "whole")
+
+
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
 def test_other_signals_save_too_and_other_settings_are_refused(number, stopped, refused):
     before = signal.getsignal(number)

@@ -19,12 +19,13 @@ class Keys:
     `FrozenBaseline`. Each field that you add is a key that takes any value of its type, and its entry under `Args:` is
     its help. To refuse a value, override `__post_init__`, call the inherited one, and raise `FewShotError`.
 
-    The three keys below control training on episodes. A `FrozenBaseline` does not have them unless it declares them.
+    The four keys below control training on episodes. A `FrozenBaseline` does not have them unless it declares them.
 
     Args:
         lr: Adam's learning rate. By default 1e-3, or 1e-4 for pre-trained weights, or 1e-5 for a frozen encoder's head.
         weight_decay: AdamW's weight decay, which applies to matrices and convolution filters.
         average_steps: The most training steps that the tested weights are averaged over. 0 tests the last weights.
+        muon_lr: If given, convolution filters are trained by Muon at this learning rate, such as 0.03, and not by Adam.
 
     Examples:
         >>> from dataclasses import dataclass
@@ -38,6 +39,7 @@ class Keys:
     lr: float | None = None
     weight_decay: float = 0.0
     average_steps: int = AVERAGE_STEPS
+    muon_lr: float | None = field(default=None, kw_only=True)
 
     _unchecked: ClassVar[tuple[str, ...]] = ("weight_decay", "average_steps")
 
@@ -69,8 +71,8 @@ def check_shipped_keys(keys: Any, skip: tuple[str, ...] = ()) -> None:
 def without_episodic_keys(keys_class: type) -> type:
     """Return a version of `keys_class` that does not take the keys for training on episodes.
 
-    A baseline on frozen features would ignore `lr`, `weight_decay` and `average_steps`, so it should not accept them.
-    Any of the three that a subclass of `Keys` declares again is its own key, and stays.
+    A baseline on frozen features would ignore the fields of `Keys`, such as `lr`, so it should not accept them.
+    Any of them that a subclass of `Keys` declares again is its own key, and stays.
 
     Args:
         keys_class: A dataclass of `model.*` keys. It is returned as it is unless it subclasses `Keys`.

@@ -28,6 +28,7 @@ class KernelKeys(Keys):
         lr: Adam's learning rate. By default 1e-3, or 1e-4 for pre-trained weights, or 1e-5 for a frozen encoder's head.
         weight_decay: AdamW's weight decay, which applies to matrices and convolution filters.
         average_steps: The most training steps that the tested weights are averaged over. 0 tests the last weights.
+        muon_lr: If given, convolution filters are trained by Muon at this learning rate, such as 0.03, and not by Adam.
         kernel: The base kernel: cosine, linear, rbf, laplacian, matern, polynomial, or a plugin's.
         scale: The initial value of the learnt factor that multiplies the kernel.
         batch_norm: Whether the features are batch-normalised.

@@ -28,6 +28,7 @@ class InnerKeys(Keys):
         lr: Adam's learning rate. By default 1e-3, or 1e-4 for pre-trained weights, or 1e-5 for a frozen encoder's head.
         weight_decay: AdamW's weight decay, which applies to matrices and convolution filters.
         average_steps: The most training steps that the tested weights are averaged over. 0 tests the last weights.
+        muon_lr: If given, convolution filters are trained by Muon at this learning rate, such as 0.03, and not by Adam.
         inner_steps: The number of gradient steps on each support set.
         inner_lr: The learning rate of those steps. By default 16 divided by the number of features, because a step
             changes the logits more when there are more features.
