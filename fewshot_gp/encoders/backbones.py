@@ -98,7 +98,7 @@ class Head(nn.Module):
         return whitened + whitened @ self.weight.mT
 
 
-def conv(channels: int, blocks: int, pooling: nn.Module | None = None) -> nn.Module:
+def conv(channels: int, blocks: int) -> nn.Module:
     """Build the usual few-shot convolutional network, such as Conv-4.
 
     Each block is a 3×3 convolution with 64 channels, batch norm and ReLU. The first four also pool 2×2.
@@ -106,11 +106,10 @@ def conv(channels: int, blocks: int, pooling: nn.Module | None = None) -> nn.Mod
     Args:
         channels: The number of channels of an input image.
         blocks: The number of blocks.
-        pooling: A layer that summarises the last feature map. By default every position keeps its own features.
 
     Returns:
-        A network from N images of side S, [N, channels, S, S], to features [N, D]. Without `pooling`, D is
-        64 · ⌊S/16⌋², which is 1,600 at 84 px and 64 at 28 px.
+        A network from N images of side S, [N, channels, S, S], to features [N, 64 · ⌊S/16⌋²]. That is 1,600 features at
+        84 px, and 64 at 28 px.
     """
     layers = [
         nn.Sequential(
@@ -121,7 +120,7 @@ def conv(channels: int, blocks: int, pooling: nn.Module | None = None) -> nn.Mod
         )
         for block in range(blocks)
     ]
-    return nn.Sequential(*layers, pooling or nn.Identity(), nn.Flatten())
+    return nn.Sequential(*layers, nn.Flatten())
 
 
 def resnet10(channels: int) -> nn.Module:
@@ -144,7 +143,6 @@ def resnet10(channels: int) -> nn.Module:
 
 BACKBONES: dict[str, Callable[[int], nn.Module]] = {
     "conv4": lambda channels: conv(channels, 4),
-    "conv4_mean": lambda channels: conv(channels, 4, nn.AdaptiveAvgPool2d(1)),
     "conv6": lambda channels: conv(channels, 6),
     "resnet10": resnet10,
 }
