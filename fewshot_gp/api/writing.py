@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TextIO, TypeVar
 
 from fewshot_gp._util import workbooks
+from fewshot_gp._util.outputs import Output
 from fewshot_gp._util.text import one_line, to_cell
 from fewshot_gp.errors import FewShotError
 
@@ -96,6 +97,26 @@ def has_headings(file: Path, headings: Sequence[Collection[str]], title: str) ->
             return True
         first_lines = [set(re.findall(r"\w+", text.lstrip().partition("\n")[0].lower()))]
     return any(words.issuperset(own) for words in first_lines for own in headings)
+
+
+def checked_output(path: Path, command: str, header: Collection[str], title: str, inputs: Sequence[Path]) -> Output:
+    """Return the file into which a command writes its table or page, after checking that it may.
+
+    Args:
+        path: The file, whose suffix gives the format.
+        command: The command's name.
+        header: The headings of its table, by which an earlier output is recognised.
+        title: The title element of its page, for the same purpose.
+        inputs: The files that the command reads.
+
+    Raises:
+        FewShotError: If the suffix names no format, or the file may not be written.
+    """
+    if path.suffix.lower() not in (".csv", ".xlsx", ".jsonl", ".html"):
+        raise FewShotError(f"The name {path} does not say the format. End it in .csv, .xlsx, .jsonl or .html.")
+    output = Output(path, command, lambda file: has_headings(file, [header], title), inputs)
+    output.check()
+    return output
 
 
 def in_order(answers: Iterable[A], key: Callable[[A], tuple[float, float]]) -> Iterator[A]:

@@ -12,9 +12,8 @@ from fewshot_gp.api.comparison import Comparison, compare_models
 from fewshot_gp.api.example_files import ExampleFiles
 from fewshot_gp.api.explaining.pages import Thumbnails
 from fewshot_gp.api.jobs import open_job
-from fewshot_gp.api.writing import has_headings, write_aligned, write_records
+from fewshot_gp.api.writing import checked_output, write_aligned, write_records
 from fewshot_gp.cli.options import usual_answer_options
-from fewshot_gp.errors import FewShotError
 from fewshot_gp.images.scans import Scans
 from fewshot_gp.saved import model_folder, model_names, read_description
 
@@ -30,12 +29,7 @@ def compare(options: Namespace) -> None:
     """Compare two saved models on labelled images, print the result, and write any `options.out`."""
     output = None
     if options.out is not None:
-        if options.out.suffix.lower() not in (".csv", ".xlsx", ".jsonl", ".html"):
-            raise FewShotError(
-                f"The name {options.out} does not say the format. End it in .html, .csv, .xlsx or .jsonl."
-            )
-        output = Output(options.out, "compare", lambda file: has_headings(file, [_HEADER], _TITLE), options.labelled)
-        output.check()
+        output = checked_output(options.out, "compare", _HEADER, _TITLE, options.labelled)
     folders = [options.first, options.second]
     are_episodic = ["backbone" in read_description(model_folder(folder)).get("settings", {}) for folder in folders]
     jobs = []

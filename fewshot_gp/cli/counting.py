@@ -18,7 +18,7 @@ from fewshot_gp._util.text import to_cell
 from fewshot_gp.api.command_models import reading_options, ready_model, require_classifier
 from fewshot_gp.api.counting import Counted, count_classes, read_sample, require_labels_used
 from fewshot_gp.api.shares import Shares
-from fewshot_gp.api.writing import has_headings, write_aligned, write_records
+from fewshot_gp.api.writing import checked_output, write_aligned, write_records
 from fewshot_gp.data.folders import images_under
 from fewshot_gp.errors import FewShotError, listing
 
@@ -68,11 +68,7 @@ def _check(options: Namespace) -> Output | None:
         require_writable(options.draw.absolute().parent, "--draw")
     if options.out is None:
         return None
-    if options.out.suffix.lower() not in (".csv", ".xlsx", ".jsonl", ".html"):
-        raise FewShotError(f"The name {options.out} does not say the format. End it in .csv, .xlsx, .jsonl or .html.")
-    output = Output(options.out, "count", lambda file: has_headings(file, [_HEADER], _TITLE), options.labels or ())
-    output.check()
-    return output
+    return checked_output(options.out, "count", _HEADER, _TITLE, options.labels or ())
 
 
 def _write(shares: Mapping[Path, Shares], output: Output | None) -> None:
