@@ -128,7 +128,10 @@ def test_the_tutorial_for_practitioners_runs_from_start_to_finish(example_files,
     assert names["probabilities"].max() == pytest.approx(answer.confidence, abs=0.01)
 
 
-@pytest.mark.parametrize("line", re.findall(r"^fewshot-gp (?:train|prepare) (--config [a-z].*)", TEXT, re.M))
+JOINED_LINES = re.sub(r"\\\n +", "", TEXT)  # A long command continues after a backslash.
+
+
+@pytest.mark.parametrize("line", re.findall(r"^fewshot-gp (?:train|prepare) (--config [a-z].*)", JOINED_LINES, re.M))
 def test_a_command_is_accepted(line):
     line = line.replace("RUN/model", str(PROJECT / "tests/format_1/cdkt"))
     line = line.replace(" benchmarks/", f" {PROJECT}/benchmarks/")

@@ -157,7 +157,18 @@ def test_a_run_in_half_precision_says_so_in_its_model(train, clip_name):
         ("bfloat16", False, "centre"),
         ("float32", True, "whole"),
     ]
-    assert metrics("half")["nll"] == pytest.approx(metrics("exact")["nll"], abs=0.05)
+
+
+def test_half_precision_gives_the_same_likelihood_over_several_draws(train, clip_name):
+    # With 48 test images, rounding moves one draw's figure either way, by an amount that depends on the CPU.
+    seeds = range(6)
+    means = {}
+    for precision in ("float32", "bfloat16"):
+        for seed in seeds:
+            folder = f"{precision}_{seed}"
+            train(*ensemble(clip_name), "--data.precision", precision, "--seed", seed, "--output_dir", folder)
+        means[precision] = sum(metrics(f"{precision}_{seed}")["nll"] for seed in seeds) / len(seeds)
+    assert means["bfloat16"] == pytest.approx(means["float32"], abs=0.05)
 
 
 def test_a_precision_that_cannot_apply_is_explained(refused, clip_name, monkeypatch):
